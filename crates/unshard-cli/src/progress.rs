@@ -1,0 +1,76 @@
+//! Watches a conversion: a bar on a terminal, a plain line now and then in a job's log, and a clean stop on Ctrl-C.
+
+use std::io::IsTerminal;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
+use unshard::{Error, ErrorKind, Progress};
+
+use crate::printer::{Printer, tell};
+use crate::sizes;
+
+const LOG_EVERY: Duration = Duration::from_secs(10);
+const BAR: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+
+pub struct Watcher {
+    quiet: bool,
+    /// Set by the first report.
+    started: Option<Instant>,
+    lines_logged: u32,
+    bar: Option<ProgressBar>,
+    signal: Arc<AtomicUsize>,
+}
+
+impl Watcher {
+    pub fn new(quiet: bool) -> Self {
+        // With a handler, a limit on file size is an error that can be reported rather than the end of the process.
+        let _ = flag::register(SIGXFSZ, Arc::default());
+        Self { quiet, started: None, lines_logged: 0, bar: None, signal: Arc::default() }
+    }
+
+    /// Until bytes move there is nothing to clean up, so signals keep their default effect. A second one gets it too.
+    fn catch_signals(&self) {
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM] {
+            let _ = flag::register_conditional_default(signal, is_stopping.clone());
+            let _ = flag::register(signal, is_stopping.clone());
+            let _ = flag::register_usize(signal, self.signal.clone(), signal as usize);
+        }
+    }
+
+    pub fn report(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
+        if self.started.is_none() {
+            self.catch_signals();
+            let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+            self.bar =
+                (!self.quiet && std::io::stderr().is_terminal()).then(|| ProgressBar::new(total).with_style(style));
+        }
+        let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
+        if let Some(bar) = &self.bar {
+            bar.set_length(total);
+            bar.set_position(done);
+        } else if !self.quiet && elapsed > LOG_EVERY * (self.lines_logged + 1) {
+            self.lines_logged += 1;
+            let rate = ((done as f64 / elapsed.as_secs_f64()) as u64).max(1);
+            let [done_text, total_text, rate_text] = [done, total, rate].map(sizes::bytes);
+            tell(&format!("{done_text} of {total_text}, {rate_text}/s, {} s left", total.saturating_sub(done) / rate));
+        }
+        if self.signal.load(Ordering::Relaxed) == 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    /// After an interruption this ends the process by its signal, so that a calling shell stops too.
+    pub fn finish(&self, error: Option<&Error>, printer: &Printer) {
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
+        if let Some(error) = error.filter(|error| error.kind() == ErrorKind::Interrupted) {
+            printer.error(error);
+            let _ = signal_hook::low_level::emulate_default_handler(self.signal.load(Ordering::Relaxed) as i32);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! torch's stream from before 1.6: a magic number, a version, system facts, the object and a list of storage
+//! keys, each a pickle; then for each key an element count and the elements. It has no checksums.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::rebuild::StorageId;
+use crate::checkpoint::{Entry, Lazy};
+use crate::containers::pickle::{Interpreter, Pickle, Stream};
+use crate::storage::Extent;
+use crate::{Error, Result};
+
+pub const PICKLES: usize = 5;
+
+pub struct Storages(HashMap<String, Arc<Entry>>);
+
+impl Storages {
+    pub fn entry(&self, key: &str) -> Result<Arc<Entry>> {
+        self.0.get(key).cloned().ok_or_else(|| Error::damaged(format_args!("the file lacks its storage `{key}`")))
+    }
+}
+
+pub fn read(file: &Extent) -> Result<(Pickle, Storages)> {
+    let mut stream = Stream::new(file.clone());
+    for _ in 0..PICKLES - 2 {
+        stream.next_pickle()?;
+    }
+    let (pickle, keys) = (stream.next_pickle()?, stream.next_pickle()?);
+    let keys = Interpreter::new(&keys, ()).value(keys.root())?;
+
+    // Only the object's pickle says how wide each storage's elements are.
+    let mut sizes = HashMap::new();
+    let mut interpreter = Interpreter::new(&pickle, ());
+    for id in pickle.persistent_ids() {
+        if let Some(id) = StorageId::parse(&interpreter.value(id)?)? {
+            sizes.entry(id.key.to_owned()).or_insert((id.count, id.byte_len()));
+        }
+    }
+
+    let (mut entries, mut position) = (HashMap::new(), stream.position());
+    for key in keys.require("storage keys", "a list", |keys| keys.as_items())? {
+        let key = key.to_string();
+        let unknown = || Error::damaged(format_args!("the storage `{key}` belongs to no tensor"));
+        let &(count, len) = sizes.get(&key).ok_or_else(unknown)?;
+        let (header, data) = (file.part(position, 8)?, file.part(position + 8, len)?);
+        position += 8 + len;
+        let bytes = Lazy::new(move || match header.to_vec()? {
+            stored if stored == count.to_le_bytes() => Ok(data.clone()),
+            _ => Err(Error::damaged(format_args!("the storage at byte {} has the wrong length", header.start))
+                .at(&header)
+                .compare(format_args!("a count of {count}"), "another")),
+        });
+        entries.insert(key.clone(), Arc::new(Entry { name: key.into(), len, crc: None, bytes }));
+    }
+    Ok((pickle, Storages(entries)))
+}

@@ -1,0 +1,121 @@
+//! Files that `torch.save` writes: a pickle, and storages that its tensors are views of.
+
+mod legacy;
+mod rebuild;
+mod write;
+mod zip;
+
+use std::sync::Arc;
+
+pub use write::{is_weights_only, layout};
+
+use super::pickle::{Imports, Interpreter, Item, Pickle, Stream};
+use super::{Container, sniff};
+use crate::checkpoint::{Entry, Value};
+use crate::storage::Extent;
+use crate::{Error, Result};
+
+pub struct TorchFile {
+    file: Extent,
+    pickle: Pickle,
+    storages: Storages,
+}
+
+enum Storages {
+    Zip(zip::Archive),
+    Legacy(legacy::Storages),
+}
+
+impl TorchFile {
+    pub fn open(file: Extent) -> Result<Self> {
+        let (pickle, storages) = match sniff(&file)? {
+            Container::Zip => {
+                let archive = zip::Archive::open(&file)?;
+                if archive.has("constants.pkl") {
+                    return Err(Error::unsupported("TorchScript archives are not supported")
+                        .at(&file)
+                        .hint("save the module's state_dict() with torch.save"));
+                }
+                (archive.pickle("data.pkl")?.next_pickle().map_err(|e| e.at(&file))?, Storages::Zip(archive))
+            }
+            Container::Legacy => {
+                let (pickle, storages) = legacy::read(&file).map_err(|error| error.at(&file))?;
+                (pickle, Storages::Legacy(storages))
+            }
+            other => {
+                let found = if other == Container::Pickle { "a plain pickle" } else { "safetensors" };
+                return Err(Error::unsupported("this file was not written by torch.save")
+                    .at(&file)
+                    .compare("a zip, or torch's older stream", found)
+                    .hint("pass the checkpoint's own file or folder"));
+            }
+        };
+        Ok(Self { file, pickle, storages })
+    }
+
+    /// The file's stem when it was saved, if that was recorded. It outlives a renaming.
+    pub fn saved_as(&self) -> Option<&str> {
+        if let Storages::Zip(archive) = &self.storages { Some(archive.root()) } else { None }
+    }
+
+    pub fn value(&self) -> Result<Value> {
+        self.interpreter().value(self.pickle.root()).map_err(|error| error.at(&self.file))
+    }
+
+    /// The top dict with only the keys that are `wanted`; the rest costs nothing.
+    pub fn fields(&self, wanted: impl Fn(&str) -> bool) -> Result<Value> {
+        let mut interpreter = self.interpreter();
+        let mut field = |&[key, value]: &[Item; 2]| {
+            let key = self.pickle.text(key).filter(|key| wanted(key))?;
+            Some(interpreter.value(value).map(|value| (key, value)))
+        };
+        let fields: Result<Vec<_>> = self.pickle.entries(self.pickle.root()).iter().filter_map(&mut field).collect();
+        fields.map(Value::dict).map_err(|error| error.at(&self.file))
+    }
+
+    fn interpreter(&self) -> Interpreter<'_, rebuild::TensorRules<'_>> {
+        Interpreter::new(&self.pickle, rebuild::TensorRules::new(&self.storages))
+    }
+}
+
+impl Storages {
+    fn entry(&self, key: &str) -> Result<Arc<Entry>> {
+        match self {
+            Self::Zip(archive) => archive.entry(&format!("data/{key}")),
+            Self::Legacy(storages) => storages.entry(key),
+        }
+    }
+
+    fn is_big_endian(&self) -> bool {
+        matches!(self, Self::Zip(archive) if archive.is_big_endian())
+    }
+}
+
+/// Adds the globals that loading `file` would import. Those found before a failure are added too.
+pub fn imports(file: &Extent, container: Container, found: &mut Imports) -> Result<()> {
+    let mut drain = |mut stream: Stream, more: &dyn Fn(usize, &Stream) -> Result<bool>| {
+        let mut read_all = || {
+            let mut count = 0;
+            while count == 0 || more(count, &stream)? {
+                stream.next_pickle()?;
+                count += 1;
+            }
+            Ok(())
+        };
+        let outcome = read_all();
+        found.extend(stream.imports);
+        outcome
+    };
+    match container {
+        Container::Safetensors => Ok(()),
+        Container::Legacy => drain(Stream::new(file.clone()), &|count, _| Ok(count < legacy::PICKLES)),
+        // A program may call `pickle.load` on one file again and again.
+        Container::Pickle => drain(Stream::new(file.clone()), &|_, stream| Ok(stream.position() < file.len)),
+        Container::Zip => {
+            // Every member is scanned even if one is damaged, as torch does not check checksums.
+            let members = zip::pickle_members(file)?.into_iter();
+            let outcomes: Vec<_> = members.map(|member| drain(Stream::new(member?), &|_, _| Ok(false))).collect();
+            outcomes.into_iter().collect()
+        }
+    }
+}

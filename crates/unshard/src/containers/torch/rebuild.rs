@@ -1,0 +1,135 @@
+//! What torch's `_rebuild_*` calls would give, without calling them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Storages;
+use crate::checkpoint::{Dims, Dtype, Encoding, Entry, Object, Source, Tensor, Value};
+use crate::containers::pickle::Rules;
+use crate::{Error, Result, limits};
+
+/// `("storage", class, key, device, count)`. The device has no effect on the bytes.
+pub struct StorageId<'a> {
+    pub key: &'a str,
+    pub count: u64,
+    dtype: Dtype,
+    /// In very old files, an offset and a count within the storage.
+    window: Option<(u64, u64)>,
+}
+
+impl<'a> StorageId<'a> {
+    pub fn parse(id: &'a Value) -> Result<Option<Self>> {
+        if id.at(0).as_str() != Some("storage") {
+            return Ok(None);
+        }
+        let (_, class) = id.at(1).require("storage class", "a global", Value::as_global)?;
+        let dtype = match class {
+            "UntypedStorage" | "QInt8Storage" | "QUInt8Storage" | "QUInt4x2Storage" | "QUInt2x4Storage" => Dtype::U8,
+            "QInt32Storage" => Dtype::I32,
+            _ => id.at(1).require("storage class", "one of torch's", |_| Dtype::from_storage_class(class))?,
+        };
+        let key = id.at(2).require("storage key", "text", Value::as_str)?;
+        let count = id.at(4).require("storage size", "a count", Value::as_u64)?;
+        Ok(Some(Self { key, count, dtype, window: id.at(5).at(1).as_u64().zip(id.at(5).at(2).as_u64()) }))
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        self.count.saturating_mul(self.dtype.size() as u64)
+    }
+}
+
+pub struct TensorRules<'a> {
+    storages: &'a Storages,
+    /// One entry per key, so that views of one storage are seen to share it.
+    entries: HashMap<String, Arc<Entry>>,
+    tensors: usize,
+}
+
+impl<'a> TensorRules<'a> {
+    pub fn new(storages: &'a Storages) -> Self {
+        Self { storages, entries: HashMap::new(), tensors: 0 }
+    }
+}
+
+impl Rules for TensorRules<'_> {
+    /// A storage becomes a flat tensor of all of it.
+    fn persistent(&mut self, id: Value) -> Result<Value> {
+        let Some(storage) = StorageId::parse(&id)? else {
+            // Old files mention each module class with its source code.
+            return if id.at(0).as_str() == Some("module") { Ok(id.at(1).clone()) } else { ().persistent(id) };
+        };
+        if !self.entries.contains_key(storage.key) {
+            self.entries.insert(storage.key.to_owned(), self.storages.entry(storage.key)?);
+        }
+        let encoding = Encoding { big_endian: self.storages.is_big_endian(), ..storage.dtype.into() };
+        let (offset, count) = storage.window.unwrap_or((0, storage.count));
+        Tensor::view(self.entries[storage.key].clone(), encoding, offset, &[count], &[1]).map(Value::Tensor)
+    }
+
+    fn call(&mut self, object: Object) -> Result<Value> {
+        match rebuild(&object.class, &object.args)? {
+            Some(_) if self.tensors >= limits::TENSORS => {
+                Err(Error::limit("the file is over the limit of 10 million tensors"))
+            }
+            Some(tensor) => {
+                self.tensors += 1;
+                Ok(tensor.into())
+            }
+            None => ().call(object),
+        }
+    }
+}
+
+fn rebuild(function: &Value, args: &[Value]) -> Result<Option<Tensor>> {
+    let Some(("torch._utils" | "torch._tensor" | "torch.tensor", name)) = function.as_global() else { return Ok(None) };
+    let arg = |index: usize| args.get(index).unwrap_or(&Value::None);
+    let opaque = |dtype: Option<Dtype>, shape: &Value, what| {
+        Tensor::opaque(dtype.unwrap_or(Dtype::Unknown), &shape.as_dims().unwrap_or_default(), what).map(Some)
+    };
+    match name {
+        "_rebuild_tensor" | "_rebuild_tensor_v2" => view(args, None, arg(6)).map(Some),
+        "_rebuild_tensor_v3" => match arg(6).as_dtype() {
+            None => opaque(None, arg(2), &format!("a tensor of dtype {}", arg(6))),
+            dtype => view(args, dtype, arg(7)).map(Some),
+        },
+        "_rebuild_parameter" | "_rebuild_parameter_with_state" => Ok(arg(0).as_tensor().cloned()),
+        // A subclass, or a tensor with attributes. One that wraps other tensors stays an object.
+        "_rebuild_from_type" | "_rebuild_from_type_v2" => rebuild(arg(0), arg(2).items()),
+        "_rebuild_device_tensor_from_cpu_tensor" => {
+            Ok(arg(0).as_tensor().map(|tensor| tensor.cast(arg(1).as_dtype().unwrap_or(tensor.dtype()))))
+        }
+        "_rebuild_device_tensor_from_numpy" => {
+            let shape = arg(0).as_object().map_or(&Value::None, |array| array.state.at(1));
+            opaque(arg(1).as_dtype(), shape, "a device tensor saved through numpy")
+        }
+        "_rebuild_sparse_tensor" => {
+            let values = if arg(1).at(2).as_tensor().is_some() { 2 } else { 1 };
+            opaque(arg(1).at(values).as_tensor().map(Tensor::dtype), arg(1).at(values + 1), "a sparse tensor")
+        }
+        "_rebuild_qtensor" => opaque(None, arg(2), "a quantized tensor"),
+        "_rebuild_meta_tensor_no_storage" => opaque(arg(0).as_dtype(), arg(1), "a meta tensor without values"),
+        "_rebuild_nested_tensor" => opaque(arg(0).as_tensor().map(Tensor::dtype), &Value::None, "a nested tensor"),
+        _ => Ok(None),
+    }
+}
+
+/// `args` start with storage, offset, shape and strides.
+fn view(args: &[Value], dtype: Option<Dtype>, flags: &Value) -> Result<Tensor> {
+    let [storage, offset, shape, strides, ..] = args else {
+        return Err(Error::damaged("a tensor lacks arguments").compare("at least 4", args.len()));
+    };
+    let storage = storage.require("a tensor's storage", "a storage", Value::as_tensor)?;
+    let offset = offset.require("a tensor's offset", "a count", Value::as_u64)?;
+    let shape: Dims = shape.require("a tensor's shape", "a tuple of counts", Value::as_dims)?;
+    let strides: Dims = strides.require("a tensor's strides", "a tuple of counts", Value::as_dims)?;
+    let dtype = dtype.unwrap_or(storage.dtype());
+    let span = storage.span();
+    let Source::Stored(entry, stored) = span.source else {
+        return Tensor::tiled(dtype, &shape, Vec::new())
+            .map_err(|_| Error::damaged(format_args!("a tensor of shape {shape:?} has an empty storage")));
+    };
+    let is_set = |flag| flags.get(flag).as_bool() == Some(true);
+    let encoding =
+        Encoding { dtype, negated: is_set("neg"), conjugated: is_set("conj") && dtype.is_complex(), ..stored };
+    Tensor::view(entry, encoding, offset.saturating_add(span.offset), &shape, &strides)
+}

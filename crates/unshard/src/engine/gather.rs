@@ -1,0 +1,136 @@
+//! Fills one block of output: collects transfers, merges neighbouring reads, and converts them into place.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::checksums::Ledger;
+use super::convert::Conversion;
+use super::plan::{self, Pattern};
+use crate::checkpoint::{Entry, Tensor};
+use crate::storage::Extent;
+use crate::{Error, Result};
+
+/// The most that is read at once. It fits a core's L2 cache, so the checksum and the cast find the bytes there.
+pub const LARGEST_WINDOW: usize = 256 << 10;
+/// Reading past this many unwanted bytes costs about as much as another system call.
+const LARGEST_GAP: u64 = 4096;
+/// Bounds the list of pending reads when they are tiny.
+const LONGEST_BATCH: usize = 8192;
+
+struct Read<'a> {
+    name: &'a str,
+    entry: &'a Arc<Entry>,
+    extent: &'a Extent,
+    conversion: Conversion,
+    pattern: Pattern,
+    /// Within the file.
+    bytes: Range<u64>,
+}
+
+impl Read<'_> {
+    fn file(&self) -> usize {
+        Arc::as_ptr(&self.extent.input).addr()
+    }
+}
+
+pub struct Gatherer<'a> {
+    block: &'a mut [u8],
+    window: &'a mut Vec<u8>,
+    window_len: u64,
+    ledger: &'a Ledger,
+    pending: Vec<Read<'a>>,
+}
+
+impl<'a> Gatherer<'a> {
+    pub fn new(block: &'a mut [u8], window: &'a mut Vec<u8>, window_len: usize, ledger: &'a Ledger) -> Self {
+        Self { block, window, window_len: window_len as u64, ledger, pending: Vec::new() }
+    }
+
+    /// Asks for `elements` of `tensor` at byte `offset` of the block. They are there after the next flush.
+    pub fn add(&mut self, name: &'a str, tensor: &'a Tensor, elements: Range<u64>, offset: u64) -> Result<()> {
+        plan::transfers(tensor, elements, offset / tensor.dtype().size() as u64, &mut |transfer| {
+            let conversion = Conversion::new(transfer.encoding, tensor.cast_from(), tensor.dtype());
+            self.split(name, transfer.entry, conversion, transfer.pattern)
+        })
+    }
+
+    /// Cuts a pattern until each part fits the window and has no large gaps.
+    fn split(&mut self, name: &'a str, entry: &'a Arc<Entry>, conversion: Conversion, pattern: Pattern) -> Result<()> {
+        let size = conversion.source_size() as u64;
+        if let Some(outer) = pattern.axes.first() {
+            let step_reach = pattern.step_reach();
+            let is_sparse = outer.from.saturating_sub(step_reach) * size > LARGEST_GAP;
+            if is_sparse || pattern.reach() * size > self.window_len {
+                let room = (self.window_len / size).checked_sub(step_reach).filter(|_| !is_sparse);
+                let steps = room.and_then(|room| room.checked_div(outer.from)).map_or(1, |more| more + 1);
+                return (0..outer.count).step_by(steps as usize).try_for_each(|first| {
+                    self.split(name, entry, conversion, pattern.steps(first, steps.min(outer.count - first)))
+                });
+            }
+        }
+        let extent = entry.bytes.get()?;
+        let start = extent.start + pattern.from * size;
+        let bytes = start..start + pattern.reach() * size;
+        self.pending.push(Read { name, entry, extent, conversion, pattern, bytes });
+        if self.pending.len() < LONGEST_BATCH { Ok(()) } else { self.flush() }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let mut pending = std::mem::take(&mut self.pending);
+        pending.sort_unstable_by_key(|read| (read.file(), read.bytes.start));
+        let mut rest = &pending[..];
+        while let Some(first) = rest.first() {
+            let (mut count, mut end) = (1, first.bytes.end);
+            while let Some(next) = rest.get(count)
+                && next.file() == first.file()
+                && next.bytes.start <= end + LARGEST_GAP
+                && next.bytes.end - first.bytes.start <= self.window_len
+            {
+                (count, end) = (count + 1, end.max(next.bytes.end));
+            }
+            self.read_together(&rest[..count], first.bytes.start..end)?;
+            rest = &rest[count..];
+        }
+        pending.clear();
+        self.pending = pending;
+        Ok(())
+    }
+
+    fn read_together(&mut self, reads: &[Read], bytes: Range<u64>) -> Result<()> {
+        let (first, len) = (&reads[0], (bytes.end - bytes.start) as usize);
+        if reads.len() == 1 && first.conversion.is_copy() && first.pattern.is_contiguous() {
+            let place = &mut self.block[first.pattern.to as usize * first.conversion.source_size()..][..len];
+            first.extent.input.read_at(place, bytes.start)?;
+            return self.ledger.record(first.entry, bytes.start - first.extent.start, place);
+        }
+        if self.window.len() < len {
+            self.window.resize(len, 0);
+        }
+        first.extent.input.read_at(&mut self.window[..len], bytes.start)?;
+        let held =
+            |range: Range<u64>| &self.window[(range.start - bytes.start) as usize..(range.end - bytes.start) as usize];
+        for same_entry in reads.chunk_by(|a, b| Arc::ptr_eq(a.entry, b.entry)) {
+            let Read { entry, extent, bytes: Range { start, .. }, .. } = same_entry[0];
+            let end = same_entry.iter().fold(start, |end, read| end.max(read.bytes.end));
+            self.ledger.record(entry, start - extent.start, held(start..end))?;
+        }
+        for read in reads {
+            if read.conversion.scatter(held(read.bytes.clone()), &read.pattern, self.block).is_err() {
+                return Err(self.overflow(read));
+            }
+        }
+        Ok(())
+    }
+
+    fn overflow(&mut self, read: &Read) -> Error {
+        // A flipped exponent bit looks just like a large value.
+        let damage = Ledger::default().read_gap(read.entry, 0..read.entry.len, self.window_len as usize, self.window);
+        damage.err().unwrap_or_else(|| {
+            let dtype = read.conversion.narrowest();
+            Error::invalid(format_args!("a finite value would overflow {dtype} and become infinite"))
+                .about(read.name)
+                .at(read.extent)
+                .hint("use a --dtype with more range, such as bf16 or fp32")
+        })
+    }
+}

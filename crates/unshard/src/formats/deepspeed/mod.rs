@@ -1,0 +1,138 @@
+//! DeepSpeed checkpoints. `docs/deepspeed.md` describes the layouts and what is checked.
+
+mod agreement;
+mod autotp;
+mod experts;
+mod files;
+mod model_file;
+mod partitions;
+mod pipeline;
+mod shards;
+mod stage0;
+mod stage3;
+mod universal;
+
+use indexmap::IndexMap;
+
+pub use files::{is_member, is_tag_folder, resolve_tag, universal_folder_of};
+
+use self::files::TagFolder;
+use self::model_file::ModelFile;
+use self::shards::Shards;
+use super::Reading;
+use crate::checkpoint::{Checkpoint, Origin, Role, Tensor, Weight};
+use crate::storage::Place;
+use crate::{Error, Result};
+
+pub const FORMAT: &str = "deepspeed";
+
+pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
+    let tag = TagFolder::list(folder, reading)?;
+    let models = ModelFile::open_each_slice(&tag)?;
+    let first = &models[0];
+    let mut checkpoint = if first.is_pipeline() {
+        let mut checkpoint = pipeline::read_layers(&tag, &models)?;
+        add_training_state(&mut checkpoint, &tag, &models, reading)?;
+        checkpoint
+    } else {
+        let slices = models.chunks(1).map(|model| {
+            let mut slice = model[0].weights(&tag)?;
+            add_training_state(&mut slice, &tag, model, reading)?;
+            Ok(slice)
+        });
+        autotp::join(first, slices.collect::<Result<_>>()?)?
+    };
+    if tag.is_universal {
+        universal::add(&mut checkpoint, &tag, &models)?;
+    }
+    if first.is_pipeline() {
+        pipeline::drop_copies_of_tied_layers(&mut checkpoint)?;
+    }
+    first.finish(&mut checkpoint);
+
+    let stage = checkpoint.origin.zero_stage.or(first.configured_stage());
+    let traits = [
+        stage.map(|stage| format!("ZeRO stage {stage}")),
+        tag.is_universal.then(|| "universal".to_owned()),
+        first.has_experts().then(|| "mixture of experts".to_owned()),
+        first.is_pipeline().then(|| format!("{} pipeline stages", models.len())),
+        (!first.is_pipeline() && models.len() > 1).then(|| format!("tensor parallel over {}", models.len())),
+    ];
+    let version = first.get("ds_version").as_str().map_or_else(String::new, |version| format!(" {version:.20}"));
+    checkpoint.origin = Origin {
+        format: FORMAT,
+        description: traits
+            .into_iter()
+            .flatten()
+            .fold(format!("DeepSpeed{version}"), |text, next| format!("{text}, {next}")),
+        place: Some(folder.clone()),
+        key: None,
+        side_folder: Some(if folder.join("config.json").is_file() { folder.clone() } else { folder.parent() }),
+        files: [tag.all_files(), std::mem::take(&mut checkpoint.origin.files)].concat(),
+        world: first.data_parallel_size().map(|world| world.saturating_mul(models.len() as u64)),
+        zero_stage: stage,
+    };
+    Ok(checkpoint)
+}
+
+/// Adds the masters and the optimizer state of `models`: one slice, or all the stages of a pipeline.
+fn add_training_state(
+    checkpoint: &mut Checkpoint,
+    tag: &TagFolder,
+    models: &[ModelFile],
+    reading: &Reading,
+) -> Result<()> {
+    let first = &models[0];
+    if first.is_stage3() {
+        stage3::add_frozen(checkpoint, tag, first)?;
+    }
+    if tag.is_universal {
+        return Ok(());
+    }
+    if tag.shards.is_empty() && !first.expects_shards() {
+        return stage0::add(checkpoint, tag, models);
+    }
+    let mut with_masters = checkpoint.clone();
+    let outcome = models.iter().try_for_each(|model| {
+        let shards = Shards::open(tag, model)?;
+        shards.describe_run(&mut with_masters);
+        if shards.is_stage3() {
+            stage3::add_trained(&mut with_masters, model, &shards)
+        } else {
+            partitions::add(&mut with_masters, model, &shards, reading)
+        }
+    });
+    match outcome {
+        Ok(()) => *checkpoint = with_masters,
+        // Below stage 3 the model file holds a whole model, which outlives its shards.
+        Err(error) if reading.stored_weights_only && !first.is_stage3() => {
+            checkpoint.warnings.push(format!("the optimizer's files are not usable: {}", error.summary()));
+            (checkpoint.masters_withheld, checkpoint.optimizer_withheld) = (Some(error.clone()), Some(error));
+        }
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
+/// Gives a trained parameter its master. One that has no stored copy gets the master, rounded.
+fn set_master(weights: &mut IndexMap<String, Weight>, name: &str, master: Tensor) -> Result<()> {
+    match weights.get_mut(name) {
+        Some(weight) if weight.stored.shape() == master.shape() && !weight.stored_is_derived => {
+            (weight.master, weight.role) = (Some(master), Role::Trained);
+        }
+        // ZeRO-3's placeholder, which still has the dtype that the model ran in.
+        Some(weight) if weight.stored_is_derived => *weight = Weight::from_master(master, weight.stored.dtype()),
+        Some(weight) => {
+            return Err(Error::damaged("the stored weight and its master differ in shape")
+                .about(name)
+                .compare(format_args!("{:?}", master.shape()), format_args!("{:?}", weight.stored.shape())));
+        }
+        None => {
+            let trained =
+                weights.values().find(|weight| weight.role != Role::Buffer && weight.stored.dtype().is_wide_float());
+            let dtype = trained.map_or(master.dtype(), |weight| weight.stored.dtype());
+            weights.insert(name.to_owned(), Weight::from_master(master, dtype));
+        }
+    }
+    Ok(())
+}

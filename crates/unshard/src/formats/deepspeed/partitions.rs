@@ -1,0 +1,233 @@
+//! Stages 1 and 2, and BF16_Optimizer. A group's parameters lie end to end in one flat buffer, which is padded to a
+//! multiple of twice the rank count and cut into equal partitions, straight through parameters.
+
+use std::ops::Range;
+
+use indexmap::IndexMap;
+
+use super::model_file::{ModelFile, Parameter, parameters, unsupported};
+use super::shards::{Shard, Shards, unsplittable_slot};
+use super::{agreement, experts, set_master};
+use crate::checkpoint::{Checkpoint, Optimizer, Slots, Tensor, Value};
+use crate::formats::Reading;
+use crate::{Error, Result};
+
+/// One flat buffer: a group, or one expert-parallel rank's part of an expert group.
+pub struct Flat<'a> {
+    pub group: usize,
+    /// The ranks that share it, in order, by their data-parallel number.
+    pub ranks: Vec<(usize, &'a Shard)>,
+    /// In flattening order, each with its offset.
+    pub params: Vec<(Parameter, u64)>,
+    len: u64,
+}
+
+impl<'a> Flat<'a> {
+    fn new(group: usize, ranks: Vec<(usize, &'a Shard)>, params: Vec<Parameter>) -> Self {
+        let gaps = ranks[0].1.value.get("param_alignment_paddings").at(group);
+        let mut len = 0u64;
+        let place = |(index, param): (usize, Parameter)| {
+            let offset = len;
+            len =
+                len.saturating_add(param.count).saturating_add(gaps.at(index).as_u64().unwrap_or(0)).min(u64::MAX / 4);
+            (param, offset)
+        };
+        Self { params: params.into_iter().enumerate().map(place).collect(), group, ranks, len }
+    }
+
+    fn partition_len(&self) -> u64 {
+        2 * self.len.div_ceil(2 * self.ranks.len() as u64)
+    }
+
+    /// The part of the buffer in the `index`-th partition, without padding.
+    pub fn owned_by(&self, index: usize) -> Range<u64> {
+        let edge = |index: usize| self.len.min(index as u64 * self.partition_len());
+        edge(index)..edge(index + 1)
+    }
+
+    /// The whole buffer from each rank's partition, or the rank whose partition does not fit. Whether a partition
+    /// is stored with its padding depends on the release and the optimizer.
+    fn join(&self, partition: impl Fn(&'a Shard) -> Option<&'a Tensor>) -> Result<Result<Tensor, usize>> {
+        let mut parts = Vec::with_capacity(self.ranks.len());
+        for (index, (_, shard)) in self.ranks.iter().enumerate() {
+            let real = self.owned_by(index).count() as u64;
+            match partition(shard).filter(|tensor| (real..=self.partition_len()).contains(&tensor.count())) {
+                Some(tensor) => parts.push(tensor.window(0, &[real]).map_err(|error| error.at(&shard.place))?),
+                None => return Ok(Err(index)),
+            }
+        }
+        Tensor::concat(0, &parts).map(Ok).map_err(|error| error.at(&self.ranks[0].1.place))
+    }
+
+    fn masters(&self) -> Result<Tensor> {
+        self.join(|shard| shard.master(self.group).ok())?.or_else(|index| {
+            let shard = self.ranks[index].1;
+            Err(Error::damaged(format_args!(
+                "the partition of group {} does not fit the model file's shapes",
+                self.group
+            ))
+            .at(&shard.place)
+            .compare(format_args!("{} elements", self.owned_by(index).count()), shard.master(self.group)?.count())
+            .hint("the files are from different runs, or ranks were swapped"))
+        })
+    }
+
+    /// Each slot as a whole buffer, or as the scalar that it is.
+    fn slots(&self) -> Result<Slots> {
+        let slot = |(name, value): (&str, &Value)| {
+            if value.as_tensor().is_none_or(|tensor| tensor.shape().is_empty()) {
+                return Ok((name.to_owned(), value.clone()));
+            }
+            match self.join(|shard| shard.state(self.group).get(name).as_tensor())? {
+                Ok(whole) => Ok((name.to_owned(), whole.into())),
+                Err(index) => {
+                    Err(unsplittable_slot(self.ranks[index].1, name, self.ranks[index].1.state(self.group).get(name)))
+                }
+            }
+        };
+        self.ranks[0].1.state(self.group).named().map(slot).collect()
+    }
+
+    /// The first partition whose `param_slice_mappings` do not start where `order` says.
+    fn first_misplaced(&self, order: &[usize]) -> Option<usize> {
+        let mut end = 0u64;
+        let advance = |&index: &usize| {
+            end = end.saturating_add(self.params[index].0.count);
+            end
+        };
+        let ends: Vec<u64> = order.iter().map(advance).collect();
+        let has_gaps = ends.last() != Some(&self.len);
+        (0..self.ranks.len()).find(|&partition| {
+            let (owned, mapping) =
+                (self.owned_by(partition), self.ranks[partition].1.value.get("param_slice_mappings").at(self.group));
+            let first = ends.partition_point(|&end| end <= owned.start);
+            let is_checkable = !has_gaps && !owned.is_empty() && mapping.as_entries().is_some();
+            is_checkable && {
+                let fragment = mapping.get(&self.params[order[first]].0.name);
+                (fragment.get("start").as_u64(), fragment.get("numel").as_u64())
+                    != (Some(0), Some(ends[first].min(owned.end) - owned.start))
+            }
+        })
+    }
+}
+
+/// Which of a group's parameters `round_robin_gradients` puts at each position.
+fn round_robin(count: usize, ranks: usize) -> Vec<usize> {
+    (0..ranks.min(count)).flat_map(|first| (first..count).step_by(ranks)).collect()
+}
+
+/// The parameters in the order that the mappings give. It is the order before any round robin.
+fn from_mappings(checkpoint: &Checkpoint, group: usize, ranks: &[(usize, &Shard)]) -> Result<Vec<Parameter>> {
+    let mut counts: IndexMap<&str, u64> = IndexMap::new();
+    for (_, shard) in ranks {
+        let mapping = shard.value.get("param_slice_mappings").at(group);
+        if mapping.as_entries().is_none() {
+            return Err(unsupported("neither `param_shapes` nor `param_slice_mappings`").at(&shard.place));
+        }
+        let mut fragments: Vec<_> = mapping.named().collect();
+        fragments.sort_by_key(|(_, fragment)| fragment.get("start").as_u64());
+        for (name, fragment) in fragments {
+            let count = counts.entry(name).or_default();
+            *count = count.saturating_add(fragment.get("numel").as_u64().unwrap_or(0));
+        }
+    }
+    let parameter = |(name, count): (&str, u64)| {
+        let stored =
+            checkpoint.weights.get(name).or_else(|| super::pipeline::stored_copy_of_tied(checkpoint, name, count));
+        let missing = || {
+            Error::incomplete("the shards have its master, but no file has its shape")
+                .about(name)
+                .at(&ranks[0].1.place)
+                .hint("a layer or expert file is missing; copy it from the node that wrote it")
+        };
+        let stored = &stored.ok_or_else(missing)?.stored;
+        Ok(Parameter { name: name.to_owned(), shape: stored.shape().into(), count: stored.count() })
+    };
+    counts.into_iter().map(parameter).collect()
+}
+
+pub fn add(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shards, reading: &Reading) -> Result<()> {
+    let first = &shards.ranks[0];
+    let recorded = match &first.param_shapes {
+        Value::None => model.trained()?,
+        Value::List(groups) => Some(groups.iter().map(parameters).collect::<Result<_>>()?),
+        one => Some(vec![parameters(one)?]),
+    };
+    if let Some(groups) = recorded.as_ref().filter(|groups| groups.len() != first.flat_count()) {
+        let error = Error::damaged("the shard and the model file are from different runs").at(&first.place);
+        return Err(error.compare(format_args!("{} groups", groups.len()), first.flat_count()));
+    }
+    // BF16_Optimizer, which has no `zero_stage`, ignores the setting.
+    let is_round_robin = shards.config.get("zero_optimization").get("round_robin_gradients").as_bool() == Some(true)
+        && !first.value.get("zero_stage").is_none();
+
+    let mut optimizer = checkpoint.optimizer.take().unwrap_or_default();
+    if optimizer.groups.len() < first.flat_count() {
+        optimizer.groups.extend(shards.empty_groups(first.flat_count()).split_off(optimizer.groups.len()));
+    }
+    let mut flats = Vec::new();
+    for group in 0..first.flat_count() {
+        let holders = experts::holders(shards, group)?;
+        for (expert_rank, ranks) in holders.iter().enumerate() {
+            let params = match &recorded {
+                Some(groups) => groups[group].clone(),
+                None => {
+                    let params = from_mappings(checkpoint, group, ranks)?;
+                    let order = round_robin(params.len(), if is_round_robin { ranks.len() } else { 1 });
+                    order.into_iter().map(|index| params[index].clone()).collect()
+                }
+            };
+            let mut flat = Flat::new(group, ranks.clone(), params);
+            let order = optimizer_order(&flat, is_round_robin)?;
+            experts::number_globally(checkpoint, &mut flat, expert_rank, holders.len())?;
+            add_flat(checkpoint, &mut optimizer, &flat, &order)?;
+            flats.push(flat);
+        }
+    }
+    checkpoint.optimizer = Some(optimizer);
+    if reading.checks_values {
+        agreement::check(checkpoint, model, &flats, reading)?;
+    }
+    Ok(())
+}
+
+/// The positions of the parameters in the order that the optimizer was given them. DeepSpeed computes its mappings
+/// for that order, so they show both a round robin and, where files do not carry their names, swapped ranks.
+fn optimizer_order(flat: &Flat, is_round_robin: bool) -> Result<Vec<usize>> {
+    let plain: Vec<usize> = (0..flat.params.len()).collect();
+    let mut undone = plain.clone();
+    round_robin(plain.len(), flat.ranks.len())
+        .into_iter()
+        .enumerate()
+        .for_each(|(position, index)| undone[index] = position);
+    let (configured, other) = if is_round_robin { (undone, plain) } else { (plain, undone) };
+    match flat.first_misplaced(&configured).map(|partition| flat.ranks[partition]) {
+        // The config is only a path in some files.
+        Some(_) if flat.first_misplaced(&other).is_none() => Ok(other),
+        Some((rank, shard)) if !shard.is_signed => {
+            Err(Error::damaged("the file belongs to another rank: files were swapped or renamed")
+                .at(&shard.place)
+                .compare(format_args!("the parameters of rank {rank}"), "others")
+                .hint("give each file back the name that it was saved under"))
+        }
+        _ => Ok(configured),
+    }
+}
+
+fn add_flat(checkpoint: &mut Checkpoint, optimizer: &mut Optimizer, flat: &Flat, order: &[usize]) -> Result<()> {
+    let masters = flat.masters()?;
+    let slots = flat.slots().unwrap_or_else(|error| {
+        checkpoint.optimizer_withheld.get_or_insert(error);
+        Slots::new()
+    });
+    for (Parameter { name, shape, .. }, offset) in order.iter().map(|&index| &flat.params[index]) {
+        // A pipeline's tied layer is trained on several stages, identically.
+        if checkpoint.weights.get(name).is_some_and(|weight| weight.master.is_some()) {
+            continue;
+        }
+        set_master(&mut checkpoint.weights, name, masters.window(*offset, shape)?)
+            .map_err(|error| error.at(&flat.ranks[0].1.place))?;
+        optimizer.add(flat.group, name, &slots, |whole| whole.window(*offset, shape))?;
+    }
+    Ok(())
+}

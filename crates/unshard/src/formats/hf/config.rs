@@ -1,0 +1,46 @@
+//! `config.json`. transformers 5 casts a model to the dtype named there, whatever its files hold.
+
+use crate::checkpoint::{Checkpoint, Dtype, Role, Value};
+
+/// Since 4.56, and before.
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+
+/// People call their DeepSpeed settings `config.json` too.
+pub fn is_deepspeed_config(config: &Value) -> bool {
+    let keys = ["zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"];
+    config.get("model_type").is_none() && keys.iter().any(|key| !config.get(key).is_none())
+}
+
+/// The narrowest dtype that holds every weight exactly.
+pub fn widest_dtype(checkpoint: &Checkpoint) -> Option<Dtype> {
+    let parameters = checkpoint.weights.values().filter(|weight| weight.role != Role::Buffer);
+    parameters.map(|weight| weight.stored.dtype()).filter(|dtype| dtype.is_wide_float()).reduce(|a, b| match (a, b) {
+        _ if a == b => a,
+        (Dtype::F64, _) | (_, Dtype::F64) => Dtype::F64,
+        _ => Dtype::F32,
+    })
+}
+
+pub fn with_dtype(config: &Value, dtype: Dtype) -> Value {
+    let config = replace_dtypes(config, dtype);
+    if config.named().any(|(key, _)| DTYPE_KEYS.contains(&key)) {
+        return config;
+    }
+    DTYPE_KEYS.iter().fold(config, |config, key| config.with(key, dtype.torch_name().into()))
+}
+
+/// The parts of a multimodal model have configs, and dtypes, of their own.
+fn replace_dtypes(config: &Value, dtype: Dtype) -> Value {
+    Value::dict(config.named().map(|(key, value)| {
+        let is_part = key.ends_with("_config") && key != "quantization_config" || matches!(key, "encoder" | "decoder");
+        match value {
+            _ if DTYPE_KEYS.contains(&key) => (key, dtype.torch_name().into()),
+            Value::Dict(_) if is_part => (key, replace_dtypes(value, dtype)),
+            _ => (key, value.clone()),
+        }
+    }))
+}
+
+pub fn unties_embeddings(config: &Value) -> bool {
+    config.get("tie_word_embeddings").as_bool() == Some(false)
+}

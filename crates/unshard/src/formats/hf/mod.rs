@@ -1,0 +1,13 @@
+//! Hugging Face folders, and plain safetensors files.
+
+mod adapter;
+mod config;
+mod optimizer;
+mod read;
+mod shards;
+mod side_files;
+mod write;
+
+pub use adapter::is_adapter;
+pub use read::{find, from_lone_safetensors, is_member, read, trainer_step};
+pub use write::{Output, model_folder, one_file, weights_folder, zero_to_fp32_folder};

@@ -1,0 +1,97 @@
+//! Spreads weights over files of bounded size, named and indexed as `save_pretrained` does.
+
+use indexmap::IndexMap;
+
+use crate::Result;
+use crate::checkpoint::{Checkpoint, FileLayout, Layout, Tensor, Value};
+use crate::containers::{json, safetensors, torch};
+
+/// A tensor with all its names, the one to store first.
+pub struct Stored {
+    pub names: Vec<String>,
+    pub tensor: Tensor,
+}
+
+/// The names that transformers gives an output layer, which it leaves out of a file when it is tied.
+const HEADS: &[&str] =
+    &["lm_head", "embed_out", "output_projection", "proj_out", "generator_lm_head", "vocab_projector"];
+
+pub fn is_head(name: &str) -> bool {
+    name.split('.').any(|part| HEADS.contains(&part)) || name.contains("predictions.decoder.")
+}
+
+/// Each tensor once. `unties` names the aliases that get a copy of their own.
+pub fn collect(checkpoint: &Checkpoint, unties: impl Fn(&str) -> bool) -> Vec<Stored> {
+    let mut stored: IndexMap<&String, Stored> = IndexMap::new();
+    for (name, weight) in &checkpoint.weights {
+        let owner = weight.tied_to.as_ref().unwrap_or(name);
+        stored
+            .entry(owner)
+            .or_insert_with(|| Stored { names: Vec::new(), tensor: weight.stored.clone() })
+            .names
+            .push(name.clone());
+    }
+    let mut all = Vec::new();
+    for (owner, Stored { mut names, tensor }) in stored {
+        names.sort_by_key(|name| (is_head(name), name != owner));
+        let copies: Vec<String> = names.extract_if(1.., |name| unties(name)).collect();
+        all.push(Stored { names, tensor: tensor.clone() });
+        all.extend(copies.into_iter().map(|name| Stored { names: vec![name], tensor: tensor.clone() }));
+    }
+    all
+}
+
+pub fn safetensors_file(name: &str, stored: &[&Stored]) -> Result<FileLayout> {
+    let tensors: Vec<_> = stored.iter().map(|one| (one.names[0].clone(), one.tensor.clone())).collect();
+    let aliases =
+        stored.iter().flat_map(|one| one.names[1..].iter().map(|alias| (alias.clone(), one.names[0].clone())));
+    safetensors::layout(name, &tensors, aliases.collect())
+}
+
+fn torch_file(name: &str, stored: &[&Stored]) -> Result<FileLayout> {
+    let entries = stored.iter().flat_map(|one| one.names.iter().map(|name| (&**name, one.tensor.clone().into())));
+    torch::layout(name, &Value::dict(entries))
+}
+
+/// `name` (`model.safetensors`, `pytorch_model.bin`) if all fits `limit`; else numbered shards, then their index.
+pub fn layout(stored: &[Stored], name: &str, limit: u64) -> Result<Layout> {
+    let (mut shards, mut open, mut size) = (Vec::new(), Vec::new(), 0);
+    for one in stored {
+        let bytes = one.tensor.byte_len();
+        // A tensor is never split, so one over the limit gets a file to itself.
+        if bytes > limit {
+            shards.push(vec![one]);
+            continue;
+        }
+        if size + bytes > limit {
+            shards.push(std::mem::take(&mut open));
+            size = 0;
+        }
+        open.push(one);
+        size += bytes;
+    }
+    if !open.is_empty() || shards.is_empty() {
+        shards.push(open);
+    }
+
+    let (stem, extension) = name.rsplit_once('.').unwrap_or((name, ""));
+    let is_pickle = extension != "safetensors";
+    let file = if is_pickle { torch_file } else { safetensors_file };
+    if let [only] = &shards[..] {
+        return Ok(vec![file(name, only)?]);
+    }
+    let (mut files, mut weight_map) = (Layout::new(), Vec::new());
+    for (index, shard) in shards.iter().enumerate() {
+        let shard_name = format!("{stem}-{:05}-of-{:05}.{extension}", index + 1, shards.len());
+        let names = shard.iter().flat_map(|one| if is_pickle { &one.names[..] } else { &one.names[..1] });
+        weight_map.extend(names.map(|name| (&**name, Value::from(&*shard_name))));
+        files.push(file(&shard_name, shard)?);
+    }
+    weight_map.sort_by_key(|(name, _)| *name);
+    let total =
+        |measure: fn(&Tensor) -> u64| stored.iter().map(|one| measure(&one.tensor)).fold(0, u64::saturating_add).into();
+    let metadata = Value::dict([("total_parameters", total(Tensor::count)), ("total_size", total(Tensor::byte_len))]);
+    let index = Value::dict([("metadata", metadata), ("weight_map", Value::dict(weight_map))]);
+    files.push(FileLayout::of_bytes(format!("{name}.index.json"), json::to_text(&index).as_bytes()));
+    Ok(files)
+}

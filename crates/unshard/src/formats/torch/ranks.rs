@@ -1,0 +1,100 @@
+//! One file per rank, each a `torch.save` of that rank's state dict. verl names them
+//! `model_world_size_<N>_rank_<K>.pt`, but any names that differ in one number will do.
+
+use super::distributed;
+use crate::checkpoint::{Checkpoint, Value};
+use crate::containers::torch::TorchFile;
+use crate::error::missing_ranks;
+use crate::formats::{GATHER_HINT, Reading, nested, numbers_in};
+use crate::storage::Place;
+use crate::{Error, ErrorKind, Result, parallel};
+
+pub struct Joined {
+    pub value: Value,
+    pub files: Vec<Place>,
+}
+
+/// The name with `#` for the number that is its rank: the one after "rank", or else the last.
+fn pattern_of(name: &str) -> Option<String> {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let after_rank = name.to_ascii_lowercase().rfind("rank").and_then(|at| Some(at + name[at..].find(is_digit)?));
+    let start = after_rank.or_else(|| Some(name[..name.rfind(is_digit)?].trim_end_matches(is_digit).len()))?;
+    Some(format!("{}#{}", &name[..start], name[start..].trim_start_matches(is_digit))).filter(|_| !name.contains('#'))
+}
+
+/// Whether the names are equal, or those of two ranks of one save.
+pub fn are_siblings(first: &str, other: &str) -> bool {
+    first == other
+        || first.to_ascii_lowercase().contains("rank")
+            && pattern_of(first).is_some()
+            && pattern_of(first) == pattern_of(other)
+}
+
+fn verl_world(name: &str) -> Option<u64> {
+    numbers_in(name.split_once("_world_size_")?.1, "#_rank_#.pt").map(|[world, _]| world)
+}
+
+/// For one of verl's other files, the model file beside it.
+pub fn model_file_for(file: &Place) -> Place {
+    let name = file.name();
+    let model =
+        name.split_once("_world_size_").map(|(_, rest)| file.parent().join(&format!("model_world_size_{rest}")));
+    model
+        .filter(|model| model.is_file() && (name.starts_with("optim_") || name.starts_with("extra_state_")))
+        .unwrap_or_else(|| file.clone())
+}
+
+/// Joins `own`, the content of `file`, with that of the other ranks' files if it is only one rank's part.
+pub fn join(file: &Place, own: Value, reading: &Reading) -> Result<Joined> {
+    let (name, mesh_size) = (file.name(), distributed::world_of(&own));
+    let world = verl_world(&name).or(mesh_size);
+    let mut ranks = Vec::new();
+    if let Some(pattern) = pattern_of(&name).filter(|_| world > Some(1)) {
+        let siblings = reading.list(&file.parent())?.into_iter();
+        ranks.extend(siblings.filter_map(|(name, place)| Some((numbers_in::<1>(&name, &pattern)?[0], place))));
+        ranks.sort_by_key(|(rank, _)| *rank);
+    }
+    let missing = missing_ranks(ranks.iter().map(|(rank, _)| *rank), world.unwrap_or(0)).filter(|_| !ranks.is_empty());
+    let files: Vec<Place> =
+        if ranks.is_empty() { vec![file.clone()] } else { ranks.into_iter().map(|(_, place)| place).collect() };
+    let values = parallel::try_map(&files, |place| {
+        if place == file { Ok(own.clone()) } else { TorchFile::open(place.open()?)?.value() }
+    })?;
+    let lacking = |why: String| Error::incomplete(why).at(file).hint(GATHER_HINT);
+    match (distributed::join(&values.iter().collect::<Vec<_>>(), ""), missing) {
+        (Err(error), None) if error.kind() == ErrorKind::Incomplete && files.len() == 1 => {
+            let world = world.unwrap_or(0);
+            Err(lacking(format!(
+                "the file holds only one rank's shards of a model split over {world} ranks: {}",
+                error.summary()
+            ))
+            .hint("the other ranks' shards were never saved: save on every rank, or gather a full state dict first"))
+        }
+        (Err(error), Some(missing)) => Err(lacking(format!("the file of {missing} is missing: {}", error.summary()))),
+        // With pipeline stages, whole tensors could be gone without leaving a hole.
+        (Ok(_), Some(missing)) => Err(lacking(format!("the file of {missing} is missing"))),
+        (joined, None) => Ok(Joined { value: joined.map_err(|error| error.at(file.parent()))?, files }),
+    }
+}
+
+/// Adds the optimizer that verl keeps in files of its own.
+pub fn add_optimizer(checkpoint: &mut Checkpoint, model_file: &Place, reading: &Reading) -> Result<()> {
+    let name = model_file
+        .name()
+        .strip_prefix("model")
+        .map(|rest| format!("optim{rest}"))
+        .filter(|name| verl_world(name).is_some());
+    let Some(file) = name.map(|name| model_file.parent().join(&name)).filter(Place::is_file) else { return Ok(()) };
+    let own = TorchFile::open(file.open()?)?.value()?;
+    if distributed::world_of(&own).is_none() && checkpoint.origin.world.is_some() && own.get("state").holds_array() {
+        return Err(Error::unsupported(
+            "the optimizer state is of FSDP1's flat buffers, which have no names or shapes",
+        )
+        .at(file)
+        .hint("convert the weights alone, with --no-optimizer"));
+    }
+    let joined = join(&file, own, reading)?;
+    nested::add_optimizers(checkpoint, &[&joined.value], true);
+    checkpoint.origin.files.extend(joined.files);
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! One file for `torch.load(weights_only=True)`.
+
+use crate::Result;
+use crate::checkpoint::{Checkpoint, FileLayout, Naming, Optimizer, Value};
+use crate::containers::torch::{self, is_weights_only};
+
+/// The state dict, or with an optimizer `{"model", "optimizer"}`. What such a file cannot hold goes to `dropped`.
+pub fn layout(checkpoint: &Checkpoint, name: &str, dropped: &mut Vec<String>) -> Result<FileLayout> {
+    let weights = &checkpoint.weights;
+    let tensor = |name: &String| weights[weights[name].tied_to.as_ref().unwrap_or(name)].stored.clone().into();
+    let model = Value::dict(weights.keys().map(|name| (&**name, tensor(name))));
+    match &checkpoint.optimizer {
+        Some(optimizer) => {
+            torch::layout(name, &Value::dict([("model", model), ("optimizer", state_dict(optimizer, dropped))]))
+        }
+        None => torch::layout(name, &model),
+    }
+}
+
+/// Keyed by name, as `get_state_dict` gives it. `Optimizer.load_state_dict` goes by position and takes it too.
+fn state_dict(optimizer: &Optimizer, dropped: &mut Vec<String>) -> Value {
+    let key = |name: &String| match (optimizer.naming, name.parse()) {
+        (Naming::Numbered, Ok(number)) => Value::Int(number),
+        _ => name.as_str().into(),
+    };
+    let mut loadable = |owner: &str, entries: &mut dyn Iterator<Item = (&str, &Value)>| {
+        let (kept, rest): (Vec<_>, Vec<_>) = entries.partition(|(_, value)| is_weights_only(value));
+        dropped.extend(rest.into_iter().map(|(key, _)| format!("{owner}.{key}")));
+        // Parameters can share one `step` here, but an optimizer counts each one's up in place.
+        Value::dict(
+            kept.into_iter()
+                .map(|(key, value)| (key, value.as_tensor().map_or_else(|| value.clone(), |t| t.copy().into()))),
+        )
+    };
+    let state = optimizer
+        .state
+        .iter()
+        .map(|(name, slots)| (key(name), loadable(name, &mut slots.iter().map(|(k, v)| (&**k, v)))));
+    let state = Value::dict(state.collect::<Vec<_>>());
+    let groups = optimizer.groups.iter().enumerate().map(|(index, group)| {
+        let params = Value::List(group.params.iter().map(key).collect());
+        loadable(&format!("param_groups.{index}"), &mut group.options.named()).with("params", params)
+    });
+    Value::dict([("state", state), ("param_groups", Value::List(groups.collect()))])
+}

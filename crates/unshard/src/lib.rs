@@ -1,0 +1,33 @@
+//! Reads, converts and reshards training checkpoints, at the speed of the disk, in fixed memory, without running a
+//! pickle.
+//!
+//! ```no_run
+//! let mut options = unshard::ConvertOptions::default();
+//! options.dtype = unshard::Precision::Bf16;
+//! let summary = unshard::convert("run/checkpoint-900", "model", &options)?;
+//! println!("{} tensors written", summary.tensors);
+//! # Ok::<(), unshard::Error>(())
+//! ```
+//!
+//! Options and results are `non_exhaustive`: start from `default()` and set fields. The library never prints.
+
+mod checkpoint;
+mod containers;
+mod engine;
+mod error;
+mod formats;
+mod limits;
+mod ops;
+mod parallel;
+mod storage;
+#[cfg(test)]
+mod testing;
+
+pub use engine::Progress;
+pub use error::{Error, ErrorKind, Result};
+pub use ops::convert::{convert, convert_with_progress};
+pub use ops::inspect::{GroupInfo, Inspection, OptimizerInfo, TensorInfo, inspect};
+pub use ops::options::{ConvertOptions, Precision, ReadOptions, Target, Weights, ZeroToFp32Options};
+pub use ops::scan::{Import, Rating, Scan, ScannedFile, scan};
+pub use ops::summary::{SourceInfo, Summary, WrittenFile};
+pub use ops::zero_to_fp32::zero_to_fp32;

@@ -1,0 +1,143 @@
+//! `inspect`: what a checkpoint is, from its index.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use super::options::ReadOptions;
+use super::summary::{self, SourceInfo};
+use crate::Result;
+use crate::checkpoint::{Naming, Optimizer, Role, Weight};
+use crate::containers::json;
+use crate::formats::Reading;
+use crate::storage::Place;
+
+/// What a checkpoint holds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// What wrote it.
+    #[serde(flatten)]
+    pub source: SourceInfo,
+    /// How many files it has.
+    pub files: usize,
+    /// Their total size.
+    pub bytes: u64,
+    /// The elements of all weights and buffers, counting tied names once.
+    pub parameters: u64,
+    /// Those elements by dtype, taking masters where there are any.
+    pub dtypes: BTreeMap<String, u64>,
+    /// The weights and buffers, with every name of a tie.
+    pub tensors: Vec<TensorInfo>,
+    /// The optimizer's state, if there is any.
+    pub optimizer: Option<OptimizerInfo>,
+    /// The keys of the other state, such as a scheduler's.
+    pub state: Vec<String>,
+    /// What the model had and the files lack.
+    pub missing: Vec<String>,
+    /// What would stop a conversion, and what had to be chosen or inferred.
+    pub warnings: Vec<String>,
+}
+
+/// One weight or buffer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The name that selections and renamings apply to.
+    pub name: String,
+    /// Its shape.
+    pub shape: Vec<u64>,
+    /// The dtype of its most precise copy.
+    pub dtype: String,
+    /// The dtype that the model held it in.
+    pub model_dtype: String,
+    /// Whether the optimizer keeps a master of it.
+    pub master: bool,
+    /// `trained`, `frozen` or `buffer`, where the files say.
+    pub role: Option<String>,
+    /// The name that owns the tensor, if this is a second name for it.
+    pub tied_to: Option<String>,
+    /// What kind of tensor it is, if that kind cannot be converted.
+    pub unsupported: Option<String>,
+}
+
+/// An optimizer's state.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OptimizerInfo {
+    /// What it keeps for each parameter, such as `exp_avg`.
+    pub slots: Vec<String>,
+    /// Where the parameters' names come from: `recorded`, `by_value`, `by_order`, or `numbered` if there are none.
+    pub names: String,
+    /// The parameter groups, in order.
+    pub groups: Vec<GroupInfo>,
+}
+
+/// One parameter group.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GroupInfo {
+    /// Its hyperparameters. A value that JSON has no form for is described in a string.
+    pub options: serde_json::Value,
+    /// Its parameters, in the optimizer's order.
+    pub params: Vec<String>,
+}
+
+/// Describes the checkpoint at `source`. Of tensor data it reads only step counters and, where names follow from
+/// values alone, small samples.
+pub fn inspect(source: impl AsRef<Path>, options: &ReadOptions) -> Result<Inspection> {
+    let checkpoint = super::open(source.as_ref(), options, Reading::default())?;
+    let problems = [&checkpoint.undecided, &checkpoint.masters_withheld, &checkpoint.optimizer_withheld];
+    let problems = problems.into_iter().flatten().map(|error| error.to_string().replace("\nhint: ", "; "));
+    let warnings: IndexSet<String> =
+        checkpoint.warnings.iter().cloned().chain(problems).chain(summary::naming_note(&checkpoint)).collect();
+    let dtypes = summary::count_by_dtype(&checkpoint);
+    Ok(Inspection {
+        source: SourceInfo::of(&checkpoint),
+        files: checkpoint.origin.files.len(),
+        bytes: checkpoint.origin.files.iter().map(Place::size).sum(),
+        parameters: dtypes.values().copied().fold(0, u64::saturating_add),
+        dtypes,
+        tensors: checkpoint.weights.iter().map(|(name, weight)| describe_weight(name, weight)).collect(),
+        optimizer: checkpoint.optimizer.as_ref().map(describe_optimizer),
+        state: checkpoint.state.keys().cloned().collect(),
+        missing: summary::missing(&checkpoint),
+        warnings: warnings.into_iter().collect(),
+    })
+}
+
+fn describe_weight(name: &str, weight: &Weight) -> TensorInfo {
+    let role = match weight.role {
+        Role::Trained => Some("trained"),
+        Role::Frozen => Some("frozen"),
+        Role::Buffer => Some("buffer"),
+        Role::Unknown => None,
+    };
+    TensorInfo {
+        name: name.to_owned(),
+        shape: weight.stored.shape().to_vec(),
+        dtype: weight.best().dtype().to_string(),
+        model_dtype: weight.stored.dtype().to_string(),
+        master: weight.master.is_some(),
+        role: role.map(str::to_owned),
+        tied_to: weight.tied_to.clone(),
+        unsupported: weight.stored.opaque_kind().map(str::to_owned),
+    }
+}
+
+fn describe_optimizer(optimizer: &Optimizer) -> OptimizerInfo {
+    let slots: IndexSet<&String> = optimizer.state.values().flat_map(|slots| slots.keys()).collect();
+    let names = match optimizer.naming {
+        Naming::Recorded => "recorded",
+        Naming::ByValue => "by_value",
+        Naming::ByOrder => "by_order",
+        Naming::Numbered => "numbered",
+    };
+    let groups = optimizer
+        .groups
+        .iter()
+        .map(|group| GroupInfo { options: json::to_strict(&group.options), params: group.params.clone() });
+    OptimizerInfo { slots: slots.into_iter().cloned().collect(), names: names.into(), groups: groups.collect() }
+}

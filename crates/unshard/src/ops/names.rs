@@ -1,0 +1,140 @@
+//! The names that tensors go out under.
+
+use std::collections::HashMap;
+
+use globset::{GlobBuilder, GlobMatcher};
+
+use super::options::ConvertOptions;
+use crate::checkpoint::{Checkpoint, Naming};
+use crate::error::listing;
+use crate::{Error, Result};
+
+/// Parts of names that wrappers add, at any depth.
+const WRAPPERS: &[&str] = &[
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_offload_wrapped_module",
+    "_forward_module",
+    "_fpw_module",
+];
+/// DDP's, which is also a name that a real child can have.
+const DDP: &str = "module.";
+
+fn without_wrappers(name: &str) -> String {
+    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+}
+
+pub fn drop_wrappers(checkpoint: &mut Checkpoint) -> Result<()> {
+    let depth = |name: &String| {
+        let name = without_wrappers(name);
+        (name.len() - name.trim_start_matches(DDP).len()) / DDP.len()
+    };
+    let prefix = DDP.repeat(checkpoint.weights.keys().map(depth).min().unwrap_or(0));
+    let plain = |name: &str| {
+        let name = without_wrappers(name);
+        Some(name.strip_prefix(&prefix).map_or_else(|| name.clone(), str::to_owned))
+    };
+    checkpoint.rename(plain).map_err(|error| error.hint("keep the names as they are, with --keep-prefixes"))
+}
+
+/// An optimizer can have been given the names of the wrapped model and the state dict those of the bare one.
+pub fn align_optimizer(checkpoint: &mut Checkpoint) {
+    let Some(optimizer) = checkpoint.optimizer.as_mut().filter(|optimizer| optimizer.naming == Naming::Recorded) else {
+        return;
+    };
+    if optimizer.state.keys().all(|name| checkpoint.weights.contains_key(name)) {
+        return;
+    }
+    let bare = |name: &str| without_wrappers(name).trim_start_matches(DDP).to_owned();
+    let weights: HashMap<String, &String> = checkpoint.weights.keys().map(|name| (bare(name), name)).collect();
+    optimizer.rename(|name| {
+        Some(
+            weights
+                .get(&bare(name))
+                .filter(|_| !checkpoint.weights.contains_key(name))
+                .map_or(name, |found| found)
+                .to_owned(),
+        )
+    });
+}
+
+fn matches_nothing(flag: &str, pattern: &str, checkpoint: &Checkpoint) -> Error {
+    Error::invalid(format_args!("{flag} `{pattern}` matches no tensor")).hint(format_args!(
+        "`unshard inspect --tensors` lists the names, such as {}",
+        listing(checkpoint.weights.keys().take(3))
+    ))
+}
+
+struct Globs<'a>(Vec<(&'a String, Option<GlobMatcher>)>);
+
+impl<'a> Globs<'a> {
+    /// Fails unless each pattern matches something.
+    fn new(flag: &str, patterns: &'a [String], checkpoint: &Checkpoint) -> Result<Self> {
+        let mut globs = Vec::new();
+        for pattern in patterns {
+            let compiled = GlobBuilder::new(pattern).build().map(|glob| glob.compile_matcher());
+            let glob = Self(vec![(pattern, compiled.as_ref().ok().cloned())]);
+            if !checkpoint.weights.keys().any(|name| glob.matches(name)) {
+                return Err(match compiled {
+                    Ok(_) => matches_nothing(flag, pattern, checkpoint),
+                    Err(cause) => Error::invalid(format_args!("{flag}: {cause}")).hint("use *, ?, [abc] and {a,b}"),
+                });
+            }
+            globs.extend(glob.0);
+        }
+        Ok(Self(globs))
+    }
+
+    /// A name matches itself even if it has a glob's special characters in it.
+    fn matches(&self, name: &str) -> bool {
+        self.0.iter().any(|(pattern, glob)| *pattern == name || glob.as_ref().is_some_and(|glob| glob.is_match(name)))
+    }
+}
+
+/// Replaces the first `old` that is whole parts of `name`, so that `layers.1` leaves `layers.10` alone.
+fn replace(name: &str, old: &str, new: &str) -> Option<String> {
+    let is_whole = |&at: &usize| {
+        let (before, after) = (&name[..at], &name[at + old.len()..]);
+        (before.is_empty() || before.ends_with('.') || old.starts_with('.'))
+            && (old.is_empty() || after.is_empty() || after.starts_with('.') || old.ends_with('.'))
+    };
+    let at = name.char_indices().map(|(at, _)| at).filter(|&at| name[at..].starts_with(old)).find(is_whole)?;
+    Some(format!("{}{new}{}", &name[..at], &name[at + old.len()..]))
+}
+
+/// Applies `--include`, `--exclude`, then each `--rename`.
+pub fn select(checkpoint: &mut Checkpoint, options: &ConvertOptions) -> Result<()> {
+    let include = Globs::new("--include", &options.include, checkpoint)?;
+    let exclude = Globs::new("--exclude", &options.exclude, checkpoint)?;
+    if !include.0.is_empty() || !exclude.0.is_empty() {
+        checkpoint.rename(|name| {
+            ((include.0.is_empty() || include.matches(name)) && !exclude.matches(name)).then(|| name.to_owned())
+        })?;
+        if checkpoint.weights.is_empty() {
+            return Err(Error::invalid("--include and --exclude leave no tensor").hint("exclude less"));
+        }
+    }
+    for (old, new) in &options.rename {
+        if !checkpoint.weights.keys().any(|name| replace(name, old, new).is_some()) {
+            return Err(matches_nothing("--rename", old, checkpoint));
+        }
+        let renamed = checkpoint.rename(|name| replace(name, old, new).or_else(|| Some(name.to_owned())));
+        renamed.map_err(|error| error.hint(format_args!("change --rename {old}={new}")))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::replace;
+
+    #[test]
+    fn a_rename_takes_whole_parts_once() {
+        assert_eq!(replace("base_model.model.model.w", "model.", "").unwrap(), "base_model.model.w");
+        assert_eq!(replace("layers.1.w", "layers.1", "first").unwrap(), "first.w");
+        assert_eq!(replace("layers.10.w", "layers.1", "first"), None);
+        assert_eq!(replace("a.gamma", ".gamma", ".weight").unwrap(), "a.weight");
+        assert_eq!(replace("w", "", "model.").unwrap(), "model.w");
+    }
+}

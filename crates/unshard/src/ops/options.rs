@@ -1,0 +1,122 @@
+//! What a caller can ask for.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+/// Which checkpoint a path stands for, and how its tensors are named.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// The DeepSpeed tag to read, instead of the one that `latest` names.
+    pub tag: Option<String>,
+    /// Where the model is in a nested checkpoint: keys joined by dots, or `.` for everything.
+    pub key: Option<String>,
+    /// Folders that hold other nodes' shards.
+    pub also: Vec<PathBuf>,
+    /// Keep what wrappers added to names, such as `module.` and `_orig_mod.`.
+    pub keep_prefixes: bool,
+}
+
+/// What to write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Target {
+    /// A folder for `from_pretrained` and vLLM.
+    Hf,
+    /// The weight files alone, under the model's own names; one file if the destination ends in `.safetensors`.
+    Safetensors,
+    /// One file for `torch.load(weights_only=True)`.
+    Torch,
+}
+
+impl Target {
+    /// The target that a destination's ending asks for.
+    pub(crate) fn of_file(destination: &Path) -> Option<Self> {
+        match destination.extension()?.to_str()? {
+            "safetensors" => Some(Self::Safetensors),
+            "pt" | "pth" | "bin" => Some(Self::Torch),
+            _ => None,
+        }
+    }
+}
+
+/// The dtype of floating-point weights in the output. Optimizer state is never cast.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// As they are in the source.
+    #[default]
+    Keep,
+    /// The dtype that the model ran in.
+    Model,
+    /// 32-bit floats.
+    Fp32,
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    Fp16,
+}
+
+/// Which copy of the weights to take, where a run kept two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weights {
+    /// The optimizer's fp32 masters.
+    Master,
+    /// The copies that the model computed with.
+    Stored,
+}
+
+/// The options of [`convert`](crate::convert).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// How to read the source.
+    pub read: ReadOptions,
+    /// By default, what the destination's ending asks for, or else [`Target::Hf`].
+    pub to: Option<Target>,
+    /// The dtype of the weights.
+    pub dtype: Precision,
+    /// By default the masters, unless the files show that they and the stored weights are of different steps.
+    pub weights: Option<Weights>,
+    /// Whether to write optimizer state. By default it is left out.
+    pub optimizer: Option<bool>,
+    /// Keep only the tensors that match one of these globs.
+    pub include: Vec<String>,
+    /// Then leave out those that match one of these.
+    pub exclude: Vec<String>,
+    /// Then, in turn, replace the first place where whole parts of a name are the old text with the new.
+    pub rename: Vec<(String, String)>,
+    /// A folder to take the config and the tokenizer from.
+    pub config: Option<PathBuf>,
+    /// A checkpoint to take the weights from that the source left out.
+    pub base: Option<PathBuf>,
+    /// The most tensor bytes in one weights file; 5 GB by default.
+    pub max_shard_size: Option<u64>,
+    /// The budget for buffers, in bytes; 64 MiB by default.
+    pub memory: Option<u64>,
+    /// The threads that move bytes. The budget can lower it.
+    pub threads: Option<usize>,
+    /// Replace an earlier output.
+    pub force: bool,
+    /// Plan and check, but write nothing.
+    pub dry_run: bool,
+}
+
+/// The options of [`zero_to_fp32`](crate::zero_to_fp32).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ZeroToFp32Options {
+    /// How to read the source. Prefixes are always kept, as DeepSpeed's script keeps them.
+    pub read: ReadOptions,
+    /// Write safetensors instead of pickles.
+    pub safe_serialization: bool,
+    /// Leave out frozen parameters.
+    pub exclude_frozen_parameters: bool,
+    /// The most tensor bytes in one file; 5 GB by default.
+    pub max_shard_size: Option<u64>,
+    /// Replace an earlier output.
+    pub force: bool,
+}

@@ -1,0 +1,108 @@
+//! What a conversion did.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::options::Target;
+use crate::checkpoint::{Checkpoint, Naming};
+
+/// Where a checkpoint came from.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SourceInfo {
+    /// `deepspeed`, `dcp`, `hf`, `ranks`, `safetensors` or `torch`.
+    pub format: String,
+    /// For people; its wording can change.
+    pub description: String,
+    /// The file or folder that was read, after following `latest` and the like.
+    pub path: String,
+    /// The training step.
+    pub step: Option<u64>,
+    /// The ranks that saved it, as far as the files show.
+    pub world: Option<u64>,
+    /// DeepSpeed's ZeRO stage.
+    pub zero_stage: Option<u64>,
+}
+
+impl SourceInfo {
+    pub(super) fn of(checkpoint: &Checkpoint) -> Self {
+        let origin = &checkpoint.origin;
+        Self {
+            format: origin.format.into(),
+            description: origin.description.clone(),
+            path: origin.place.as_ref().map(ToString::to_string).unwrap_or_default(),
+            step: checkpoint.step,
+            world: origin.world,
+            zero_stage: origin.zero_stage,
+        }
+    }
+}
+
+/// One file of an output.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WrittenFile {
+    /// Its path within the destination.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// The result of a conversion, or with `dry_run` its plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// What was read.
+    pub source: SourceInfo,
+    /// Where the output is.
+    pub destination: String,
+    /// What kind of output it is.
+    pub target: Target,
+    /// True if nothing was written.
+    pub dry_run: bool,
+    /// The output's files.
+    pub files: Vec<WrittenFile>,
+    /// Their total size.
+    pub bytes: u64,
+    /// The weights and buffers written, counting tied names once.
+    pub tensors: usize,
+    /// Their elements.
+    pub parameters: u64,
+    /// Their elements by dtype.
+    pub dtypes: BTreeMap<String, u64>,
+    /// Whether optimizer state was written.
+    pub optimizer: bool,
+    /// Second names of tied weights that were not stored again, each with the name that was.
+    pub tied: BTreeMap<String, String>,
+    /// What the model had and the source lacks.
+    pub missing: Vec<String>,
+    /// What the source has and the output lacks, apart from tensors that were deselected.
+    pub not_written: Vec<String>,
+    /// Things worth knowing.
+    pub notes: Vec<String>,
+    /// Things that may need action.
+    pub warnings: Vec<String>,
+}
+
+/// The elements of each dtype in the best copy of the weights, counting tied names once.
+pub(super) fn count_by_dtype(checkpoint: &Checkpoint) -> BTreeMap<String, u64> {
+    let mut counts = BTreeMap::new();
+    for weight in checkpoint.weights.values().filter(|weight| weight.tied_to.is_none()) {
+        let count: &mut u64 = counts.entry(weight.best().dtype().to_string()).or_default();
+        *count = count.saturating_add(weight.best().count());
+    }
+    counts
+}
+
+pub(super) fn missing(checkpoint: &Checkpoint) -> Vec<String> {
+    let frozen = "frozen parameters, which the run left out when saving (--base supplies them)";
+    checkpoint.missing.iter().cloned().chain(checkpoint.lacks_frozen.then(|| frozen.to_owned())).collect()
+}
+
+/// What a user should know of how the optimizer's state got its names.
+pub(super) fn naming_note(checkpoint: &Checkpoint) -> Option<String> {
+    let is_inferred = checkpoint.optimizer.as_ref()?.naming == Naming::ByOrder;
+    is_inferred
+        .then(|| "the optimizer's state has no names in the files; they were inferred from order and shapes".into())
+}

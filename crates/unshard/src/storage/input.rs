@@ -1,0 +1,104 @@
+//! Bytes at an offset: all that a parser may ask of a file.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+/// What a storage back end provides for one file.
+pub trait Bytes: Send + Sync {
+    /// Fills all of `buffer`, or fails.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+impl Bytes for Vec<u8> {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let held = self.get(offset as usize..).and_then(|rest| rest.get(..buffer.len()));
+        buffer.copy_from_slice(held.ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+}
+
+/// An open source file. It shows as its name.
+pub struct Input {
+    name: String,
+    bytes: Box<dyn Bytes>,
+}
+
+/// A range of an [`Input`]: a whole file, or one item or member inside it.
+#[derive(Clone)]
+pub struct Extent {
+    pub input: Arc<Input>,
+    pub start: u64,
+    pub len: u64,
+}
+
+impl Input {
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.bytes.read_at(buffer, offset).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => Error::damaged("the file became shorter while it was being read")
+                .at(self)
+                .hint("wait until the job has finished saving, then try again"),
+            _ => Error::io("read", self, cause),
+        })
+    }
+}
+
+impl Extent {
+    pub fn whole(name: impl Display, bytes: impl Bytes + 'static, len: u64) -> Self {
+        Self { input: Arc::new(Input { name: name.to_string(), bytes: Box::new(bytes) }), start: 0, len }
+    }
+
+    pub fn in_memory(name: impl Display, bytes: Vec<u8>) -> Self {
+        let len = bytes.len() as u64;
+        Self::whole(name, bytes, len)
+    }
+
+    /// The `len` bytes at `offset`, after checking that they are there.
+    pub fn part(&self, offset: u64, len: u64) -> Result<Self> {
+        let end = offset.saturating_add(len);
+        if end > self.len {
+            let (expected, found) = (self.start.saturating_add(end), self.start + self.len);
+            return Err(Error::damaged("the file is cut short (truncated)")
+                .at(self)
+                .compare(format_args!("at least {expected} bytes"), found)
+                .hint("the save or the copy was interrupted: copy the file again, or use an earlier step"));
+        }
+        Ok(Self { input: self.input.clone(), start: self.start + offset, len })
+    }
+
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len as usize];
+        self.input.read_at(&mut bytes, self.start)?;
+        Ok(bytes)
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub fn head(&self, len: u64) -> Result<Vec<u8>> {
+        self.part(0, len.min(self.len))?.to_vec()
+    }
+}
+
+/// Reading in order, for decoders. It consumes the extent from the front.
+impl io::Read for Extent {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.len.min(buffer.len() as u64);
+        self.input.bytes.read_at(&mut buffer[..len as usize], self.start)?;
+        self.start += len;
+        self.len -= len;
+        Ok(len as usize)
+    }
+}
+
+impl Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Display for Extent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.input.fmt(f)
+    }
+}

@@ -1,0 +1,13 @@
+//! Paths and byte ranges. Nothing here knows about tensors.
+
+pub mod commit;
+mod input;
+mod local;
+mod output;
+mod place;
+pub mod scratch;
+mod staging;
+
+pub use input::{Bytes, Extent};
+pub use output::{ALIGNMENT, Destination, Sink};
+pub use place::{Kind, Place};
