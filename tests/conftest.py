@@ -1,0 +1,32 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from support import FIXTURES, ROOT
+
+pytest.register_assert_rewrite("conformance")
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+
+
+def pytest_configure(config):
+    is_worker = hasattr(config, "workerinput")
+    if not is_worker and "UNSHARD" not in os.environ:
+        subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROOT, check=True)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """A fixture's checkpoint, in a folder that the test may change."""
+
+    def copy(case, name="run"):
+        return shutil.copytree(FIXTURES / case / "ckpt", tmp_path / name)
+
+    return copy
+
+
+@pytest.fixture
+def out(tmp_path):
+    """A destination with an empty parent, so that anything left behind shows."""
+    (tmp_path / "outputs").mkdir()
+    return tmp_path / "outputs" / "out"
