@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, ROOT
 
 pytest.register_assert_rewrite("conformance")
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 
 def pytest_configure(config):

@@ -1,8 +1,11 @@
 """Runs the real command, and judges its output with the real libraries."""
 
+import contextlib
 import json
 import os
+import random
 import resource
+import socket
 import subprocess
 import zipfile
 from pathlib import Path
@@ -25,7 +28,7 @@ def run(*args, status=0, limits=None, cwd=None):
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=300, cwd=cwd, preexec_fn=apply_limits if limits else None
     )
-    assert result.returncode == status, f"{command} gave {result.returncode}:\n{result.stdout}{result.stderr}"
+    assert result.returncode in (status if isinstance(status, tuple) else [status]), f"{command} gave {result.returncode}:\n{result.stdout}{result.stderr}"
     return result
 
 
@@ -113,3 +116,13 @@ def swap_files(a, b):
 
 def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def free_port(count=1):
+    """The first of `count` free loopback ports, below those that the system hands out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as sockets:
+            for port in range(first, first + count):
+                sockets.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first

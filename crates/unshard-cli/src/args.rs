@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use unshard::{ConvertOptions, Precision, ReadOptions, Target, Weights, ZeroToFp32Options};
+use clap::{Args, Parser, Subcommand, ValueHint};
+use unshard::ReadOptions;
 
-use crate::sizes;
+use crate::convert;
 
 /// Convert training checkpoints at the speed of the disk, in fixed memory, without running a pickle.
 #[derive(Parser)]
@@ -24,8 +24,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Turn a checkpoint into a Hugging Face model, safetensors or one torch file
-    Convert(Box<Convert>),
+    #[command(flatten)]
+    Converting(convert::Command),
     /// Show what a checkpoint is and holds, from its index
     Inspect(Inspect),
     /// List and rate what each pickle would import, without running it
@@ -34,9 +34,6 @@ pub enum Command {
         #[arg(required = true, value_name = "PATH")]
         paths: Vec<PathBuf>,
     },
-    /// Stand in for DeepSpeed's zero_to_fp32.py, with its flags and output names
-    #[command(name = "zero-to-fp32", alias = "zero_to_fp32")]
-    ZeroToFp32(ZeroToFp32),
     /// Print a completion script for a shell
     Completions {
         /// The shell
@@ -70,99 +67,6 @@ impl Read {
     }
 }
 
-/// Declares a flag's values beside the library's, which must not depend on clap.
-macro_rules! choices {
-    ($name:ident for $library:ident { $($(#[$doc:meta])* $variant:ident,)* }) => {
-        #[derive(Clone, Copy, ValueEnum)]
-        enum $name { $($(#[$doc])* $variant),* }
-
-        impl From<$name> for $library {
-            fn from(choice: $name) -> Self {
-                match choice { $($name::$variant => Self::$variant),* }
-            }
-        }
-    };
-}
-
-choices!(To for Target { Hf, Safetensors, Torch, });
-choices!(Dtype for Precision { Keep, Model, Fp32, Bf16, Fp16, });
-choices!(Copies for Weights { Master, Stored, });
-
-#[derive(Args)]
-pub struct Convert {
-    /// The checkpoint: its run folder, its own folder, or any one of its files
-    pub src: PathBuf,
-    /// The folder or file to write
-    pub dst: PathBuf,
-    /// What to write [default: safetensors for *.safetensors, torch for *.pt, *.pth and *.bin, else hf]
-    #[arg(long, value_name = "TARGET")]
-    to: Option<To>,
-    /// The dtype of floating-point weights; `model` is the one that the model ran in
-    #[arg(long, default_value = "keep")]
-    dtype: Dtype,
-    /// Take the optimizer's fp32 masters, or the copies that the model computed with [default: master]
-    #[arg(long)]
-    weights: Option<Copies>,
-    /// Write the optimizer's state too
-    #[arg(long, overrides_with = "no_optimizer")]
-    optimizer: bool,
-    /// Leave the optimizer's state out
-    #[arg(long, overrides_with = "optimizer")]
-    no_optimizer: bool,
-    /// Keep only the tensors that match; repeatable
-    #[arg(long, value_name = "GLOB")]
-    include: Vec<String>,
-    /// Leave out the tensors that match; repeatable
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<String>,
-    /// Replace the first OLD that is whole parts of a name, as in `blocks.=layers.`; repeatable
-    #[arg(long, value_name = "OLD=NEW", value_parser = rename)]
-    rename: Vec<(String, String)>,
-    /// Take the config and the tokenizer from this folder
-    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    config: Option<PathBuf>,
-    /// Take the frozen weights that SRC left out from this checkpoint
-    #[arg(long, value_name = "CHECKPOINT")]
-    base: Option<PathBuf>,
-    /// The most tensor bytes in one weights file [default: 5GB]
-    #[arg(long, value_name = "SIZE", value_parser = sizes::parse)]
-    max_shard_size: Option<u64>,
-    /// The budget for buffers [default: 64MiB]
-    #[arg(long, value_name = "SIZE", value_parser = sizes::parse)]
-    memory: Option<u64>,
-    /// The threads that move bytes [default: by cores and budget]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// Replace an earlier output, once the new one is complete
-    #[arg(long)]
-    force: bool,
-    /// Check and show the plan, but write nothing
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    read: Read,
-}
-
-fn rename(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(old, new)| (old.into(), new.into())).ok_or("expected OLD=NEW, as in blocks.=layers.")
-}
-
-impl Convert {
-    pub fn options(&self) -> ConvertOptions {
-        let mut options = ConvertOptions::default();
-        options.read = self.read.options();
-        (options.to, options.dtype, options.weights) =
-            (self.to.map(Into::into), self.dtype.into(), self.weights.map(Into::into));
-        options.optimizer = (self.optimizer || self.no_optimizer).then_some(self.optimizer);
-        (options.include, options.exclude, options.rename) =
-            (self.include.clone(), self.exclude.clone(), self.rename.clone());
-        (options.config, options.base) = (self.config.clone(), self.base.clone());
-        (options.max_shard_size, options.memory, options.threads) = (self.max_shard_size, self.memory, self.threads);
-        (options.force, options.dry_run) = (self.force, self.dry_run);
-        options
-    }
-}
-
 #[derive(Args)]
 pub struct Inspect {
     /// The checkpoint: its run folder, its own folder, or any one of its files
@@ -172,40 +76,4 @@ pub struct Inspect {
     pub tensors: bool,
     #[command(flatten)]
     pub read: Read,
-}
-
-#[derive(Args)]
-#[command(rename_all = "snake_case")]
-pub struct ZeroToFp32 {
-    /// The folder that holds `latest` and the tag folders
-    pub checkpoint_dir: PathBuf,
-    /// The folder to write
-    pub output_dir: PathBuf,
-    /// The most tensor bytes in one file [default: 5GB]
-    #[arg(long, alias = "max-shard-size", value_name = "SIZE", value_parser = sizes::parse)]
-    max_shard_size: Option<u64>,
-    /// Write model.safetensors instead of pytorch_model.bin
-    #[arg(long, alias = "safe-serialization")]
-    safe_serialization: bool,
-    /// Leave out frozen parameters
-    #[arg(long, alias = "exclude-frozen-parameters")]
-    exclude_frozen_parameters: bool,
-    /// Accepted as the script accepts it; `unshard inspect` shows the details
-    #[arg(long, short)]
-    debug: bool,
-    /// Replace an earlier output, once the new one is complete
-    #[arg(long)]
-    force: bool,
-    #[command(flatten)]
-    read: Read,
-}
-
-impl ZeroToFp32 {
-    pub fn options(&self) -> ZeroToFp32Options {
-        let mut options = ZeroToFp32Options::default();
-        (options.read, options.max_shard_size, options.force) = (self.read.options(), self.max_shard_size, self.force);
-        (options.safe_serialization, options.exclude_frozen_parameters) =
-            (self.safe_serialization, self.exclude_frozen_parameters);
-        options
-    }
 }

@@ -1,89 +1,10 @@
 //! Results as lines for people. Scripts should use `--json`, as this wording can change.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use unshard::{Inspection, Rating, Scan, ScannedFile, TensorInfo};
 
-use unshard::{Inspection, OptimizerInfo, Rating, Scan, ScannedFile, SourceInfo, Summary, TensorInfo};
-
+use crate::lines::{Lines, plural};
 use crate::printer::{inert, is_active};
 use crate::sizes;
-
-#[derive(Default)]
-struct Lines(Vec<String>);
-
-impl Lines {
-    fn field(&mut self, label: &str, text: impl AsRef<str>) {
-        self.0.push(format!("{label:<12} {}", text.as_ref()));
-    }
-
-    fn list(&mut self, label: &str, items: impl IntoIterator<Item = impl ToString>) {
-        const SHOWN: usize = 20;
-        let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-        match items.len() {
-            0 => {}
-            1..=SHOWN => self.field(label, items.join(", ")),
-            all => {
-                self.field(label, format!("{} and {} more (--json lists all)", items[..SHOWN].join(", "), all - SHOWN))
-            }
-        }
-    }
-
-    fn source(&mut self, source: &SourceInfo) {
-        self.field("Source", &source.path);
-        let facts =
-            [source.world.map(|world| plural(world as usize, "rank")), source.step.map(|step| format!("step {step}"))];
-        self.field(
-            "Format",
-            facts.into_iter().flatten().fold(source.description.clone(), |text, fact| format!("{text}, {fact}")),
-        );
-    }
-
-    fn weights(&mut self, tensors: usize, parameters: u64, dtypes: &BTreeMap<String, u64>) {
-        let share = |(dtype, count): (&String, &u64)| {
-            if dtypes.len() == 1 { dtype.clone() } else { format!("{} {dtype}", sizes::count(*count)) }
-        };
-        let dtypes = dtypes.iter().map(share).collect::<Vec<_>>().join(", ");
-        self.field("Weights", format!("{}, {} values ({dtypes})", plural(tensors, "tensor"), sizes::count(parameters)));
-    }
-
-    fn optimizer(&mut self, optimizer: &OptimizerInfo) {
-        let names = if optimizer.names == "numbered" { "numbered, without names" } else { "by name" };
-        let slots = if optimizer.slots.is_empty() { "no state".to_owned() } else { optimizer.slots.join(", ") };
-        self.field("Optimizer", format!("{slots}; {names}"));
-        for (index, group) in optimizer.groups.iter().enumerate() {
-            let known = ["name", "lr", "weight_decay", "betas", "eps", "momentum"].into_iter();
-            let options = known.filter_map(|key| Some(format!(", {key} {}", group.options.get(key)?)));
-            self.field(
-                &format!("  group {index}"),
-                plural(group.params.len(), "tensor") + &options.collect::<String>(),
-            );
-        }
-    }
-}
-
-fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-pub fn summary(summary: &Summary, elapsed: Duration) -> Vec<String> {
-    let mut lines = Lines::default();
-    lines.source(&summary.source);
-    let files: Vec<_> = summary.files.iter().filter(|file| file.name != ".unshard.json").collect();
-    let written = format!("{}: {}, {}", summary.destination, plural(files.len(), "file"), sizes::bytes(summary.bytes));
-    if summary.dry_run {
-        lines.field("Would write", written);
-        files.iter().for_each(|file| lines.field("", format!("{:>8}  {}", sizes::bytes(file.bytes), file.name)));
-    } else {
-        lines.field("Wrote", format!("{written} in {:.2} s", elapsed.as_secs_f64()));
-    }
-    lines.weights(summary.tensors, summary.parameters, &summary.dtypes);
-    lines.list("Optimizer", summary.optimizer.then_some("written"));
-    lines.list("Tied", summary.tied.iter().map(|(alias, stored)| format!("{alias} is stored as {stored}")));
-    lines.list("Missing", &summary.missing);
-    lines.list("Not written", &summary.not_written);
-    summary.notes.iter().for_each(|note| lines.field("Note", note));
-    lines.0
-}
 
 pub fn inspection(inspection: &Inspection, with_tensors: bool) -> Vec<String> {
     let (mut lines, tensors) = (Lines::default(), &inspection.tensors);

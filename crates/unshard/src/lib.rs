@@ -11,6 +11,9 @@
 //!
 //! Options and results are `non_exhaustive`: start from `default()` and set fields. The library never prints.
 
+#[cfg(feature = "binding")]
+#[doc(hidden)]
+pub mod binding;
 mod checkpoint;
 mod containers;
 mod engine;
@@ -25,9 +28,10 @@ mod testing;
 
 pub use engine::Progress;
 pub use error::{Error, ErrorKind, Result};
-pub use ops::convert::{convert, convert_with_progress};
-pub use ops::inspect::{GroupInfo, Inspection, OptimizerInfo, TensorInfo, inspect};
-pub use ops::options::{ConvertOptions, Precision, ReadOptions, Target, Weights, ZeroToFp32Options};
-pub use ops::scan::{Import, Rating, Scan, ScannedFile, scan};
-pub use ops::summary::{SourceInfo, Summary, WrittenFile};
-pub use ops::zero_to_fp32::zero_to_fp32;
+pub use ops::convert::*;
+pub use ops::inspect::*;
+pub use ops::options::*;
+pub use ops::scan::*;
+pub use ops::summary::*;
+pub use ops::trust::*;
+pub use ops::zero_to_fp32::*;

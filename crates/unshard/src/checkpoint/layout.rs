@@ -11,6 +11,7 @@ pub type Layout = Vec<FileLayout>;
 
 pub enum Part {
     Bytes(Vec<u8>),
+    Zeros,
     /// The elements in row-major order. The name is for messages.
     Tensor(Arc<str>, Tensor),
     /// Four little-endian bytes: the CRC-32 of an earlier range of this file, by its index in `crc_ranges`.
@@ -55,6 +56,10 @@ impl FileLayout {
         } else {
             self.push(bytes.len() as u64, Part::Bytes(bytes.to_vec()));
         }
+    }
+
+    pub fn push_zeros(&mut self, len: u64) {
+        self.push(len, Part::Zeros);
     }
 
     /// The engine cuts files at page boundaries, so a writer must start a tensor at a multiple of its element size.

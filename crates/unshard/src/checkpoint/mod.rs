@@ -8,7 +8,7 @@ mod source;
 mod tensor;
 mod value;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use indexmap::IndexMap;
 
@@ -38,6 +38,8 @@ pub struct Checkpoint {
     pub step: Option<u64>,
     /// Everything else that was saved: schedulers, loss scalers, the caller's own keys.
     pub state: IndexMap<String, Value>,
+    /// What belongs to one rank alone, such as its random generators, by rank.
+    pub rank_state: BTreeMap<u64, IndexMap<String, Value>>,
     /// Names that the model had and the files lack.
     pub missing: Vec<String>,
     /// Whether frozen parameters were left out. Nothing may record which, or that there were any.

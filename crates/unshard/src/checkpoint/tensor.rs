@@ -37,6 +37,8 @@ struct Parts {
     shape: Dims,
     /// Sorted by position; together they hold each element once.
     pieces: Vec<Piece>,
+    /// Pairs of a part that is used and a copy of it from another rank, which should be equal.
+    replicas: Vec<[Tensor; 2]>,
     /// What this is, if it is a kind whose values cannot be read ("a sparse tensor").
     opaque: Option<Arc<str>>,
 }
@@ -45,7 +47,14 @@ impl Tensor {
     fn trusted(dtype: Dtype, shape: &[u64], mut pieces: Vec<Piece>) -> Self {
         pieces.retain(|piece| !piece.region.is_empty());
         pieces.sort_by(|a, b| a.region.cmp(&b.region));
-        Self(Arc::new(Parts { dtype, cast_from: dtype, shape: shape.into(), pieces, opaque: None }))
+        Self(Arc::new(Parts {
+            dtype,
+            cast_from: dtype,
+            shape: shape.into(),
+            pieces,
+            replicas: Vec::new(),
+            opaque: None,
+        }))
     }
 
     fn row_major(dtype: Dtype, shape: &[u64], source: Source, offset: u64) -> Self {
@@ -103,7 +112,14 @@ impl Tensor {
     pub fn opaque(dtype: Dtype, shape: &[u64], what: &str) -> Result<Self> {
         checked_count(shape)?;
         let opaque = Some(what.into());
-        Ok(Self(Arc::new(Parts { dtype, cast_from: dtype, shape: shape.into(), pieces: Vec::new(), opaque })))
+        Ok(Self(Arc::new(Parts {
+            dtype,
+            cast_from: dtype,
+            shape: shape.into(),
+            pieces: Vec::new(),
+            replicas: Vec::new(),
+            opaque,
+        })))
     }
 
     /// Puts each tile at its position. Of tiles that fill the same box, the first is used.
@@ -111,7 +127,12 @@ impl Tensor {
         checked_count(shape)?;
         tiles.retain(|(_, tile)| tile.count() > 0);
         tiles.sort_by(|a, b| (&a.0, a.1.shape()).cmp(&(&b.0, b.1.shape())));
-        tiles.dedup_by(|a, b| a.0 == b.0 && a.1.shape() == b.1.shape());
+        let mut replicas: Vec<_> = tiles.iter().flat_map(|(_, tile)| tile.replicas()).cloned().collect();
+        tiles.dedup_by(|copy, used| {
+            let is_copy = copy.0 == used.0 && copy.1.shape() == used.1.shape();
+            replicas.extend(is_copy.then(|| [used.1.clone(), copy.1.clone()]));
+            is_copy
+        });
         let mut regions = Vec::with_capacity(tiles.len());
         for (start, tile) in &tiles {
             let region = Region { start: start.clone(), size: tile.shape().into() };
@@ -132,7 +153,7 @@ impl Tensor {
         };
         let pieces =
             tiles.iter().flat_map(|(start, tile)| tile.pieces().iter().map(|piece| moved(start, piece.clone())));
-        Ok(Self::trusted(dtype, shape, pieces.collect()))
+        Ok(Self::trusted(dtype, shape, pieces.collect()).adding_replicas(&replicas))
     }
 
     pub fn concat(dim: usize, parts: &[Tensor]) -> Result<Self> {
@@ -182,6 +203,23 @@ impl Tensor {
 
     pub fn pieces(&self) -> &[Piece] {
         &self.0.pieces
+    }
+
+    /// Each pair is a stored part that this tensor draws on, and another rank's copy of it.
+    pub fn replicas(&self) -> &[[Self; 2]] {
+        &self.0.replicas
+    }
+
+    /// Notes that `copy`, which is not used, should be equal to this tensor.
+    pub fn with_replica(&self, copy: &Self) -> Self {
+        self.clone().adding_replicas(&[[self.clone(), copy.clone()]])
+    }
+
+    fn adding_replicas(mut self, replicas: &[[Self; 2]]) -> Self {
+        if !replicas.is_empty() {
+            Arc::make_mut(&mut self.0).replicas.extend_from_slice(replicas);
+        }
+        self
     }
 
     /// What kind of tensor this is, if its values cannot be read.
@@ -244,7 +282,7 @@ impl Tensor {
     fn with_pieces(&self, shape: &[u64], pieces: Vec<Piece>) -> Self {
         let mut tensor = Self::trusted(self.dtype(), shape, pieces);
         Arc::make_mut(&mut tensor.0).cast_from = self.cast_from();
-        tensor
+        tensor.adding_replicas(self.replicas())
     }
 
     /// The elements in row-major order.
@@ -264,7 +302,7 @@ impl Tensor {
             return Err(Error::damaged("the stored data is too short")
                 .compare(format_args!("at least {} elements", offset.saturating_add(count)), span.len));
         }
-        Ok(Self::row_major(self.dtype(), shape, span.source, span.offset + offset))
+        Ok(Self::row_major(self.dtype(), shape, span.source, span.offset + offset).adding_replicas(self.replicas()))
     }
 
     /// The longest evenly spaced run around row-major element `index`.

@@ -39,6 +39,8 @@ pub struct Global {
 #[derive(Default)]
 pub struct Object {
     pub class: Value,
+    /// Made with `class.__new__`, so that `__init__` does not run.
+    pub is_new: bool,
     pub args: Vec<Value>,
     pub state: Value,
     pub items: Vec<Value>,

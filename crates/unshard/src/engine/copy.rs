@@ -152,8 +152,13 @@ impl OutputFile<'_> {
     ) -> Result<()> {
         let parts = self.layout.parts_in(range);
         for (place, part) in parts {
-            if let (Part::Bytes(bytes), (wanted, in_block)) = (part, overlap(place, range)) {
-                block[in_block].copy_from_slice(&bytes[wanted.start as usize..wanted.end as usize]);
+            let (wanted, in_block) = overlap(place, range);
+            match part {
+                Part::Bytes(bytes) => {
+                    block[in_block].copy_from_slice(&bytes[wanted.start as usize..wanted.end as usize])
+                }
+                Part::Zeros => block[in_block].fill(0),
+                _ => {}
             }
         }
         let mut gatherer = Gatherer::new(block, window, window_len, ledger);

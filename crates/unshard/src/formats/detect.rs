@@ -1,6 +1,6 @@
 //! From whatever path a user has to the reader for it.
 
-use super::{Reading, dcp, deepspeed, hf, numbers_in, torch};
+use super::{Reading, dcp, deepspeed, hf, megatron, numbers_in, torch, unshard};
 use crate::checkpoint::Checkpoint;
 use crate::error::listing;
 use crate::storage::{Kind, Place};
@@ -51,7 +51,11 @@ pub fn open(source: &Place, reading: &Reading) -> Result<Checkpoint> {
 
 fn open_file(file: &Place, reading: &Reading) -> Result<Checkpoint> {
     let (name, folder) = (file.name(), file.parent());
-    if deepspeed::is_member(&name) {
+    if unshard::is_member(file) {
+        unshard::read(file, reading)
+    } else if megatron::is_member(file) {
+        megatron::read(file, reading)
+    } else if deepspeed::is_member(&name) {
         deepspeed::read(&folder, reading)
     } else if let Some(tag) = deepspeed::universal_folder_of(file) {
         deepspeed::read(&tag, reading)
@@ -68,6 +72,12 @@ fn open_file(file: &Place, reading: &Reading) -> Result<Checkpoint> {
 
 fn open_folder(folder: &Place, reading: &Reading, warnings: &mut Vec<String>) -> Result<Checkpoint> {
     let names = folder.list()?;
+    if unshard::find(folder, &names) {
+        return unshard::read(folder, reading);
+    }
+    if megatron::find(folder, &names) {
+        return megatron::read(folder, reading);
+    }
     if deepspeed::is_tag_folder(&names) {
         return deepspeed::read(folder, reading);
     }

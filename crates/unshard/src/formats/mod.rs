@@ -6,9 +6,12 @@ pub mod dcp;
 pub mod deepspeed;
 mod detect;
 pub mod hf;
+pub mod megatron;
 mod nested;
 mod numbered;
 pub mod torch;
+pub mod trainer;
+pub mod unshard;
 
 use std::collections::BTreeMap;
 
@@ -18,7 +21,7 @@ use crate::checkpoint::{Dtype, Tensor, Value};
 use crate::storage::Place;
 use crate::{Error, Result, engine};
 
-const GATHER_HINT: &str =
+pub const GATHER_HINT: &str =
     "if the nodes saved to their own disks, pass the other nodes' folders with --also; otherwise use an earlier step";
 
 /// What the caller wants of a checkpoint.

@@ -9,9 +9,20 @@ use crate::{Error, Result};
 /// Keys that say "this is the model".
 const MODEL_KEYS: &[&str] =
     &["model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights", "params"];
-/// Parts of keys whose tensors are not a model's.
-const OTHER_STATE: &[&str] =
-    &["rng", "random", "scheduler", "scaler", "callbacks", "loops", "hyper_parameters", "loader", "sampler"];
+/// Words in keys whose tensors are not a model's.
+const OTHER_STATE: &[&str] = &[
+    "rng",
+    "random",
+    "scheduler",
+    "schedulers",
+    "scaler",
+    "callbacks",
+    "loops",
+    "hyper",
+    "loader",
+    "dataloader",
+    "sampler",
+];
 const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
 /// What `--key` takes for the top of the tree.
 const TOP: &str = ".";
@@ -58,7 +69,7 @@ impl<'a> Survey<'a> {
         let before = self.models.len();
         let (mut has_tensors, mut has_dotted) = (false, false);
         for (key, child) in children(value).filter(|(key, _)| !key.ends_with("_extra_state")) {
-            let is_other = || OTHER_STATE.iter().any(|part| key.to_lowercase().contains(part));
+            let is_other = || key.to_lowercase().split(['_', '.', '-']).any(|word| OTHER_STATE.contains(&word));
             if let Value::Tensor(tensor) = child {
                 has_dotted |= key.contains('.') && tensor.dtype().is_float();
                 has_tensors |= !is_other();

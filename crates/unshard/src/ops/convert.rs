@@ -10,7 +10,7 @@ use crate::checkpoint::{Checkpoint, Dtype, FileLayout};
 use crate::engine::{self, Budget, Progress};
 use crate::error::listing;
 use crate::formats::hf::{self, Output};
-use crate::formats::{Reading, numbers_in, torch};
+use crate::formats::{Reading, megatron, numbers_in, torch, unshard};
 use crate::storage::{Kind, Place, commit};
 use crate::{Error, Result};
 
@@ -44,7 +44,10 @@ pub fn convert_with_progress(
         notes.push(format!("{} tensors come from the base", base::fill(&mut checkpoint, base)?));
     }
     names::select(&mut checkpoint, options)?;
-    let plan = job.prepare(&mut checkpoint, notes)?;
+    let plan = match target {
+        Target::Megatron | Target::Unshard => Plan { notes, not_written: Vec::new() },
+        _ => job.prepare(&mut checkpoint, notes)?,
+    };
 
     let name = Place::new(destination)?.name();
     let output = match target {
@@ -54,6 +57,8 @@ pub fn convert_with_progress(
         }
         Target::Safetensors if is_one_file => hf::one_file(&checkpoint, &name)?,
         Target::Safetensors => hf::weights_folder(&checkpoint, job.shard_size)?,
+        Target::Megatron => megatron::layout(&checkpoint, options.world, &options.allow_global)?,
+        Target::Unshard => unshard::layout(&checkpoint)?,
         Target::Torch => {
             let mut dropped = Vec::new();
             Output { layout: vec![torch::layout(&checkpoint, &name, &mut dropped)?], dropped, ..Output::default() }

@@ -8,6 +8,7 @@ pub mod options;
 mod ratings;
 pub mod scan;
 pub mod summary;
+pub mod trust;
 pub mod zero_to_fp32;
 
 use std::path::Path;
@@ -19,7 +20,7 @@ use crate::formats::{self, Reading};
 use crate::storage::Place;
 
 /// Opens a checkpoint under the names that users see. `wants` holds what the operation needs of it.
-fn open(source: &Path, options: &ReadOptions, wants: Reading) -> Result<Checkpoint> {
+pub fn open(source: &Path, options: &ReadOptions, wants: Reading) -> Result<Checkpoint> {
     let also = options.also.iter().map(|folder| Place::new(folder)).collect::<Result<_>>()?;
     let reading = Reading { tag: options.tag.clone(), key: options.key.clone(), also, ..wants };
     let mut checkpoint = formats::open(&Place::new(source)?, &reading)?;

@@ -29,6 +29,10 @@ pub enum Target {
     Safetensors,
     /// One file for `torch.load(weights_only=True)`.
     Torch,
+    /// The source's own Megatron or MS-AMP layout, for another number of data-parallel ranks.
+    Megatron,
+    /// Our own format: the whole training state, with no pickle.
+    Unshard,
 }
 
 impl Target {
@@ -83,6 +87,10 @@ pub struct ConvertOptions {
     pub weights: Option<Weights>,
     /// Whether to write optimizer state. By default it is left out.
     pub optimizer: Option<bool>,
+    /// The data-parallel ranks of the job that will resume; by default the source's.
+    pub world: Option<u64>,
+    /// Globals, as `module.name`, that a framework's own files may name beyond those that it needs.
+    pub allow_global: Vec<String>,
     /// Keep only the tensors that match one of these globs.
     pub include: Vec<String>,
     /// Then leave out those that match one of these.

@@ -106,7 +106,7 @@ fn natural_key(name: &str) -> Vec<(usize, Vec<u8>)> {
 fn scan_file(place: &Place, is_named: bool) -> Option<ScannedFile> {
     let name = place.name();
     let is_suspect = PICKLE_ENDINGS.iter().any(|ending| name.ends_with(ending)) && !name.starts_with("._");
-    let mut imports = Imports::new();
+    let mut imports = Imports::default();
     let outcome = if name.ends_with(".distcp") {
         dcp::pickles_in(place)
             .and_then(|mut items| items.try_for_each(|item| torch::imports(&item?, Container::Zip, &mut imports)))
@@ -115,11 +115,15 @@ fn scan_file(place: &Place, is_named: bool) -> Option<ScannedFile> {
         place.open().and_then(|file| imports_of(&file, &name, is_suspect, &mut imports))
     };
     let is_reported = |error: &Error| is_suspect || is_named && error.kind() != ErrorKind::Damaged;
-    if imports.is_empty() && !outcome.as_ref().map_or_else(is_reported, |&has_pickle| has_pickle) {
+    if imports.names.is_empty() && !outcome.as_ref().map_or_else(is_reported, |&has_pickle| has_pickle) {
         return None;
     }
+    let rating = |module: &str, name: &str| match (module, name) {
+        ("builtins" | "__builtin__", "getattr") if !imports.has_free_getattr => Rating::Unknown,
+        _ => rate(module, name),
+    };
     let sorted: BTreeSet<_> =
-        imports.iter().map(|(module, name)| (format!("{module}.{name}"), rate(module, name))).collect();
+        imports.names.iter().map(|(module, name)| (format!("{module}.{name}"), rating(module, name))).collect();
     Some(ScannedFile {
         path: place.to_string(),
         rating: sorted.iter().map(|(_, rating)| *rating).max().unwrap_or(Rating::Safe),
@@ -141,7 +145,9 @@ fn imports_of(file: &Extent, name: &str, is_suspect: bool, imports: &mut Imports
             let as_pickle = torch::imports(file, Container::Pickle, imports);
             safetensors::read(file).map(|_| false).or(as_pickle.map(|()| true))
         }
-        Ok(Container::Zip) => torch::imports(file, Container::Zip, imports).map(|()| is_suspect || !imports.is_empty()),
+        Ok(Container::Zip) => {
+            torch::imports(file, Container::Zip, imports).map(|()| is_suspect || !imports.names.is_empty())
+        }
         Ok(container) => torch::imports(file, container, imports).map(|()| true),
         // Protocols 0 and 1 have no signature.
         Err(error) if is_suspect && error.kind() == ErrorKind::Damaged => {

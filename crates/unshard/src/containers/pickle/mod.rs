@@ -3,6 +3,7 @@
 //! Parsing gives a [`Pickle`], a graph in one arena, which keeps shared references and cycles and costs little.
 //! The parts that a reader needs are then turned into [`Value`](crate::checkpoint::Value) trees.
 
+mod imports;
 mod opcode;
 mod parse;
 mod values;
@@ -12,9 +13,10 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-pub use parse::{Imports, Stream};
+pub use imports::Imports;
+pub use parse::Stream;
 pub use values::{Interpreter, Rules};
-pub use write::dump;
+pub use write::*;
 
 /// A range of the pickle's bytes, or of its arena of tuple members.
 #[derive(Clone, Copy)]
@@ -56,6 +58,7 @@ enum Node {
 
 struct Call {
     class: Item,
+    is_new: bool,
     args: Item,
     state: Item,
     items: Vec<Item>,

@@ -7,15 +7,12 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::opcode::*;
-use super::{Call, Item, Node, Pickle, Slice};
+use super::{Call, Imports, Item, Node, Pickle, Slice};
 use crate::storage::Extent;
 use crate::{Error, Result, limits};
 
 const LONGEST_NAME: usize = 1000;
 const DEEPEST_STACK: usize = 20_000_000;
-
-/// `(module, name)` of each global, in the order of first mention.
-pub type Imports = IndexSet<(String, String)>;
 
 /// Pickles back to back, perhaps with other data after them. It reads no further into the file than it must.
 pub struct Stream {
@@ -35,7 +32,7 @@ enum Stop {
 
 impl Stream {
     pub fn new(file: Extent) -> Self {
-        Self { file, bytes: Arc::default(), position: 0, imports: Imports::new() }
+        Self { file, bytes: Arc::default(), position: 0, imports: Imports::default() }
     }
 
     /// For a file that is nothing but a pickle, and has been read.
@@ -51,7 +48,7 @@ impl Stream {
         loop {
             let mut machine = Machine::new(self.bytes.clone(), self.position);
             let outcome = machine.run();
-            self.imports.extend(machine.pickle.imports.iter().cloned());
+            self.imports.add(&machine.pickle);
             let at = machine.position;
             let error = match outcome {
                 Ok(()) => {
@@ -90,7 +87,7 @@ struct Machine {
 impl Machine {
     fn new(bytes: Arc<Vec<u8>>, position: usize) -> Self {
         let pickle =
-            Pickle { bytes, nodes: Vec::new(), members: Vec::new(), imports: Imports::new(), root: Item::None };
+            Pickle { bytes, nodes: Vec::new(), members: Vec::new(), imports: IndexSet::new(), root: Item::None };
         Self {
             pickle,
             position,
@@ -168,17 +165,17 @@ impl Machine {
                     self.pop()?;
                 }
                 let (args, class) = (self.pop()?, self.pop()?);
-                self.call(class, args)
+                self.call(class, args, opcode)
             }
             INST => {
                 let (class, start) = (self.global_in_lines()?, self.pop_mark()?);
                 let args = self.tuple_from(start);
-                self.call(class, args)
+                self.call(class, args, opcode)
             }
             OBJ => {
                 let start = self.pop_mark()?;
                 let args = self.tuple_from((start + 1).min(self.stack.len()));
-                self.pop().map(|class| self.call(class, args))?
+                self.pop().map(|class| self.call(class, args, opcode))?
             }
             BINPERSID => self.pop().map(|id| self.node(Node::Persistent(id)))?,
             PERSID => self.line().map(|id| self.node(Node::Persistent(Item::Text(id))))?,
@@ -310,8 +307,16 @@ impl Machine {
         self.node(Node::Tuple(members))
     }
 
-    fn call(&mut self, class: Item, args: Item) -> Item {
-        self.node(Node::Call(Box::new(Call { class, args, state: Item::None, items: Vec::new(), entries: Vec::new() })))
+    fn call(&mut self, class: Item, args: Item, opcode: u8) -> Item {
+        let is_new = matches!(opcode, NEWOBJ | NEWOBJ_EX);
+        self.node(Node::Call(Box::new(Call {
+            class,
+            is_new,
+            args,
+            state: Item::None,
+            items: Vec::new(),
+            entries: Vec::new(),
+        })))
     }
 
     /// Moves the items from `start` on into the container beneath them.

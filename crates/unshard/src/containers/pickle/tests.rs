@@ -66,7 +66,7 @@ fn a_length_is_checked_against_the_file() {
 fn imports_are_seen_in_every_spelling_and_before_a_break() {
     let mut stream = stream(b"(S'x'\nios\nsystem\nVbuiltins\np7\n0g7\n\x8c\x04eval\x93\xff");
     assert!(stream.next_pickle().is_err());
-    let imports: Vec<_> = stream.imports.iter().map(|(module, name)| format!("{module}.{name}")).collect();
+    let imports: Vec<_> = stream.imports.names.iter().map(|(module, name)| format!("{module}.{name}")).collect();
     assert_eq!(imports, ["os.system", "builtins.eval"]);
 }
 

@@ -150,6 +150,7 @@ impl<'a, R: Rules> Interpreter<'a, R> {
     fn call(&mut self, call: &Call) -> Result<Value> {
         let mut object = Object {
             class: self.value(call.class)?,
+            is_new: call.is_new,
             args: self.value(call.args)?.items().to_vec(),
             state: self.value(call.state)?,
             items: self.values(&call.items)?,

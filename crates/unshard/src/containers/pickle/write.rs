@@ -86,7 +86,7 @@ impl Writer<'_> {
             Value::Object(object) => {
                 self.value(&object.class)?;
                 self.group(&object.args, TUPLE)?;
-                self.out.push(REDUCE);
+                self.out.push(if object.is_new { NEWOBJ } else { REDUCE });
                 self.fill(&object.items, &object.entries)?;
                 if !object.state.is_none() {
                     self.value(&object.state)?;

@@ -7,7 +7,7 @@ mod zip;
 
 use std::sync::Arc;
 
-pub use write::{is_weights_only, layout};
+pub use write::*;
 
 use super::pickle::{Imports, Interpreter, Item, Pickle, Stream};
 use super::{Container, sniff};
@@ -103,7 +103,7 @@ pub fn imports(file: &Extent, container: Container, found: &mut Imports) -> Resu
             Ok(())
         };
         let outcome = read_all();
-        found.extend(stream.imports);
+        found.merge(stream.imports);
         outcome
     };
     match container {

@@ -4,6 +4,7 @@ mod items;
 mod metadata;
 mod pieces;
 mod tree;
+pub mod write;
 
 pub use items::pickles_in;
 

@@ -74,7 +74,9 @@ impl<'a> Rules<'a> {
                 "tensor-parallel slices that must be averaged, or that DeepSpeed cannot join either",
             ));
         } else if self.replicated.find(name).is_some() || role == Role::Buffer || slices[0].shape().is_empty() {
-            slices[0].clone()
+            // Each rank updates its own buffers, so only parameters must agree.
+            let copies = slices[1..].iter().filter(|_| role != Role::Buffer);
+            copies.fold(slices[0].clone(), |used, copy| used.with_replica(copy))
         } else if self.halves.find(name).is_some() {
             join_fused(
                 0,

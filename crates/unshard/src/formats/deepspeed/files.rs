@@ -107,6 +107,9 @@ pub fn resolve_tag(
             tags => Err(Error::not_found(format_args!("there is no tag `{wanted}`")).at(root).hint(choose(&tags))),
         };
     }
+    if holds_tag(&root.join("latest")) {
+        return Ok(Some(root.join("latest")));
+    }
     let pointer = ["latest", "latest_universal"].map(|name| root.join(name)).into_iter().find(Place::is_file);
     let latest = pointer.as_ref().map(Place::read_text).transpose()?;
     let latest = latest.as_deref().map(str::trim).filter(|tag| !tag.is_empty());
@@ -130,7 +133,10 @@ pub fn resolve_tag(
                 .hint(choose(tags))),
         };
     }
-    let tags = tags();
+    let mut tags = tags();
+    if tags.iter().any(|tag| !tag.ends_with(".bak")) {
+        tags.retain(|tag| !tag.ends_with(".bak"));
+    }
     let newest = tags.iter().map(|tag| step_of(tag).map(|step| (step, tag))).collect::<Option<Vec<_>>>();
     match (&tags[..], newest.and_then(|steps| steps.into_iter().max())) {
         ([], _) => Ok(None),

@@ -67,12 +67,20 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
             .fold(format!("DeepSpeed{version}"), |text, next| format!("{text}, {next}")),
         place: Some(folder.clone()),
         key: None,
-        side_folder: Some(if folder.join("config.json").is_file() { folder.clone() } else { folder.parent() }),
+        side_folder: Some(side_folder(folder)),
         files: [tag.all_files(), std::mem::take(&mut checkpoint.origin.files)].concat(),
         world: first.data_parallel_size().map(|world| world.saturating_mul(models.len() as u64)),
         zero_stage: stage,
     };
     Ok(checkpoint)
+}
+
+/// The Trainer keeps the config beside the tag folder, which a user may have reached through a link.
+fn side_folder(tag: &Place) -> Place {
+    let has_config =
+        |folder: &Place| ["config.json", "adapter_config.json"].iter().any(|name| folder.join(name).is_file());
+    let behind_link = tag.link_target().map(|target| target.parent());
+    [tag.clone(), tag.parent()].into_iter().chain(behind_link).find(has_config).unwrap_or_else(|| tag.parent())
 }
 
 /// Adds the masters and the optimizer state of `models`: one slice, or all the stages of a pipeline.

@@ -112,8 +112,6 @@ impl ModelFile {
             "AutoEP"
         } else if self.is_stage3 && zero.get("mics_shard_size").as_u64().is_some_and(|size| size > 0) {
             "MiCS"
-        } else if self.get("ds_config").get("msamp").get("enabled").as_bool() == Some(true) {
-            "MS-AMP"
         } else {
             return Ok(());
         };

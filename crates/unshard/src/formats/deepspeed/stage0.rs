@@ -66,10 +66,11 @@ fn add_optimizer(
     place: &Place,
 ) -> Result<()> {
     let wrapper = stages[0];
-    if wrapper.is_none() {
+    // The caller's own state can have taken the key.
+    if inner(wrapper).get("param_groups").is_none() {
         return Ok(());
     }
-    if !inner(wrapper).get("param_groups").is_none() && wrapper.get("param_groups").is_none() {
+    if wrapper.get("param_groups").is_none() {
         let scaler = wrapper.named().filter(|(key, _)| !WRAPPER_KEYS.contains(key));
         checkpoint.state.extend(scaler.map(|(key, value)| (key.to_owned(), value.clone())));
     }

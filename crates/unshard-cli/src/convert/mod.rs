@@ -1,0 +1,39 @@
+//! The commands that write an output.
+
+mod args;
+mod report;
+
+use std::time::Instant;
+
+use clap::Subcommand;
+
+use self::args::{Convert, ZeroToFp32};
+use crate::printer::Printer;
+use crate::progress::Watcher;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Turn a checkpoint into a Hugging Face model, safetensors or one torch file
+    Convert(Box<Convert>),
+    /// Stand in for DeepSpeed's zero_to_fp32.py, with its flags and output names
+    #[command(name = "zero-to-fp32", alias = "zero_to_fp32")]
+    ZeroToFp32(ZeroToFp32),
+}
+
+pub fn run(command: Command, printer: &Printer) -> unshard::Result<()> {
+    let (start, mut watcher) = (Instant::now(), Watcher::new(printer.quiet));
+    let watch = |progress| watcher.report(progress);
+    let outcome = match command {
+        Command::Convert(args) => unshard::convert_with_progress(&args.src, &args.dst, &args.options(), watch),
+        Command::ZeroToFp32(args) => {
+            unshard::zero_to_fp32(&args.checkpoint_dir, &args.output_dir, &args.options(), watch)
+        }
+    };
+    watcher.finish(outcome.as_ref().err(), printer);
+    let summary = outcome?;
+    printer.warnings(&summary.warnings);
+    if printer.json || !printer.quiet {
+        printer.result(&summary, || report::summary(&summary, start.elapsed()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! A conversion's summary, for people.
+
+use std::time::Duration;
+
+use unshard::Summary;
+
+use crate::lines::{Lines, plural};
+use crate::sizes;
+
+pub fn summary(summary: &Summary, elapsed: Duration) -> Vec<String> {
+    let mut lines = Lines::default();
+    lines.source(&summary.source);
+    let files: Vec<_> = summary.files.iter().filter(|file| file.name != ".unshard.json").collect();
+    let written = format!("{}: {}, {}", summary.destination, plural(files.len(), "file"), sizes::bytes(summary.bytes));
+    if summary.dry_run {
+        lines.field("Would write", written);
+        files.iter().for_each(|file| lines.field("", format!("{:>8}  {}", sizes::bytes(file.bytes), file.name)));
+    } else {
+        lines.field("Wrote", format!("{written} in {:.2} s", elapsed.as_secs_f64()));
+    }
+    lines.weights(summary.tensors, summary.parameters, &summary.dtypes);
+    lines.list("Optimizer", summary.optimizer.then_some("written"));
+    lines.list("Tied", summary.tied.iter().map(|(alias, stored)| format!("{alias} is stored as {stored}")));
+    lines.list("Missing", &summary.missing);
+    lines.list("Not written", &summary.not_written);
+    summary.notes.iter().for_each(|note| lines.field("Note", note));
+    lines.0
+}

@@ -1,0 +1,81 @@
+//! The `unshard` command, as a function that the Python package can call too. Programs should use the `unshard`
+//! crate instead: this one's interface is the command line.
+
+mod args;
+mod convert;
+mod lines;
+mod printer;
+mod progress;
+mod reports;
+mod sizes;
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, Parser};
+use unshard::{Error, ErrorKind, Rating};
+
+use crate::args::{Cli, Command};
+use crate::printer::Printer;
+
+const FINE: u8 = 0;
+const FINDING: u8 = 1;
+const FAILED: u8 = 2;
+
+/// Runs the command line `args`, whose first word is the program, and returns the exit status.
+pub fn run(args: Vec<OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(&args) {
+        Ok(cli) => cli,
+        Err(usage) => return report_usage(&usage, args.iter().any(|arg| arg == "--json")),
+    };
+    let printer = Printer { json: cli.json, quiet: cli.quiet };
+    dispatch(cli.command, &printer).unwrap_or_else(|error| {
+        printer.error(&error);
+        FAILED
+    })
+}
+
+fn report_usage(usage: &clap::Error, json: bool) -> u8 {
+    let _ = usage.print();
+    if !usage.use_stderr() {
+        return FINE;
+    }
+    if json {
+        let text = usage.to_string();
+        let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        let _ = printer::print_json(&serde_json::json!({ "error": Error::new(ErrorKind::Invalid, message) }));
+    }
+    FAILED
+}
+
+fn dispatch(command: Command, printer: &Printer) -> unshard::Result<u8> {
+    match command {
+        Command::Converting(command) => convert::run(command, printer).map(|()| FINE),
+        Command::Inspect(args) => {
+            let inspection = unshard::inspect(&args.src, &args.read.options())?;
+            printer.warnings(&inspection.warnings);
+            printer.result(&inspection, || reports::inspection(&inspection, args.tensors)).map(|()| FINE)
+        }
+        Command::Scan { paths } => {
+            let scan = unshard::scan(&paths)?;
+            printer.result(&scan, || reports::scan(&scan))?;
+            let unreadable: Vec<&Error> = scan.files.iter().filter_map(|file| file.error.as_ref()).collect();
+            unreadable.iter().for_each(|error| printer.error_text(error));
+            Ok(match scan.rating {
+                Rating::Safe if unreadable.is_empty() => FINE,
+                Rating::Safe => FAILED,
+                _ => FINDING,
+            })
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "unshard", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            if printer.json {
+                printer::print_json(&serde_json::json!({ "script": script }))
+            } else {
+                printer::print(&script)
+            }
+            .map(|()| FINE)
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The labelled lines that reports for people are made of.
+
+use std::collections::BTreeMap;
+
+use unshard::{OptimizerInfo, SourceInfo};
+
+use crate::sizes;
+
+#[derive(Default)]
+pub struct Lines(pub Vec<String>);
+
+impl Lines {
+    pub fn field(&mut self, label: &str, text: impl AsRef<str>) {
+        self.0.push(format!("{label:<12} {}", text.as_ref()));
+    }
+
+    pub fn list(&mut self, label: &str, items: impl IntoIterator<Item = impl ToString>) {
+        const SHOWN: usize = 20;
+        let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+        match items.len() {
+            0 => {}
+            1..=SHOWN => self.field(label, items.join(", ")),
+            all => {
+                self.field(label, format!("{} and {} more (--json lists all)", items[..SHOWN].join(", "), all - SHOWN))
+            }
+        }
+    }
+
+    pub fn source(&mut self, source: &SourceInfo) {
+        self.field("Source", &source.path);
+        let facts =
+            [source.world.map(|world| plural(world as usize, "rank")), source.step.map(|step| format!("step {step}"))];
+        self.field(
+            "Format",
+            facts.into_iter().flatten().fold(source.description.clone(), |text, fact| format!("{text}, {fact}")),
+        );
+    }
+
+    pub fn weights(&mut self, tensors: usize, parameters: u64, dtypes: &BTreeMap<String, u64>) {
+        let share = |(dtype, count): (&String, &u64)| {
+            if dtypes.len() == 1 { dtype.clone() } else { format!("{} {dtype}", sizes::count(*count)) }
+        };
+        let dtypes = dtypes.iter().map(share).collect::<Vec<_>>().join(", ");
+        self.field("Weights", format!("{}, {} values ({dtypes})", plural(tensors, "tensor"), sizes::count(parameters)));
+    }
+
+    pub fn optimizer(&mut self, optimizer: &OptimizerInfo) {
+        let names = if optimizer.names == "numbered" { "numbered, without names" } else { "by name" };
+        let slots = if optimizer.slots.is_empty() { "no state".to_owned() } else { optimizer.slots.join(", ") };
+        self.field("Optimizer", format!("{slots}; {names}"));
+        for (index, group) in optimizer.groups.iter().enumerate() {
+            let known = ["name", "lr", "weight_decay", "betas", "eps", "momentum"].into_iter();
+            let options = known.filter_map(|key| Some(format!(", {key} {}", group.options.get(key)?)));
+            self.field(
+                &format!("  group {index}"),
+                plural(group.params.len(), "tensor") + &options.collect::<String>(),
+            );
+        }
+    }
+}
+
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,1 @@
+//! Passes tensor values to a consumer.

@@ -1,0 +1,86 @@
+import os
+import pickle
+import pickletools
+import shlex
+import subprocess
+import zipfile
+
+import pytest
+import torch
+from support import BINARY, FIXTURES, assert_same, expected, read_weights, run, run_json, source_of
+
+SEED = "deepspeed/seed-zero2-bf16-w8"
+
+
+class Runs:
+    def __init__(self, command):
+        self.command = command
+
+    def __reduce__(self):
+        return os.system, (self.command,)
+
+
+def ratings(path, status):
+    files = run_json("scan", path, status=status)["files"]
+    return {found["name"]: found["rating"] for file in files for found in file["imports"]}
+
+
+def test_imports_are_those_that_pickletools_sees():
+    files = run_json("scan", source_of(SEED), status=1)["files"]
+    assert len(files) == 9
+    for file in files:
+        with zipfile.ZipFile(file["path"]) as archive:
+            (data,) = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
+        names = {arg.replace(" ", ".") for opcode, arg, _ in pickletools.genops(data) if opcode.name == "GLOBAL"}
+        assert [found["name"] for found in file["imports"]] == sorted(names)
+
+
+def test_a_frameworks_classes_are_unknown():
+    flagged = {name.split(".")[-1]: rating for name, rating in ratings(source_of(SEED), 1).items() if rating != "safe"}
+    assert flagged == dict.fromkeys(["fragment_address", "LossScaler", "ZeroStageEnum"], "unknown")
+
+
+def test_no_fixture_is_dangerous():
+    scan = run_json("scan", FIXTURES / "deepspeed", FIXTURES / "pytorch", status=1)
+    assert scan["rating"] == "unknown"
+    assert all("dcp-unfinished" in file["path"] for file in scan["files"] if file["error"])
+
+
+def test_the_printed_command_fixes_it(copy_of, tmp_path):
+    root = copy_of(SEED, "it's $(my) run")
+    command = run("scan", root, status=1).stdout.splitlines()[-1].replace("unshard", shlex.quote(BINARY), 1)
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path)
+    assert_same(read_weights(tmp_path / "model"), expected(SEED))
+    assert run("scan", tmp_path / "model").stdout == "No pickles.\n"
+
+
+@pytest.mark.parametrize("case", ["torch-dtypes", "torch-protocol4", "hf-bin-sharded", "dcp-zstd/ckpt/__0_0.distcp"])
+def test_plain_tensors_are_safe(case):
+    assert set(ratings(FIXTURES / "pytorch" / case, 0).values()) == {"safe"}
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("container", ["zip", "legacy", "bare"])
+def test_a_command_is_seen_and_never_run(protocol, container, tmp_path, out):
+    file, value = tmp_path / "model.bin", {"w": torch.ones(2), "extra": Runs(f"touch {tmp_path}/ran")}
+    if container == "bare" or protocol < 2:
+        file.write_bytes(pickle.dumps(None, protocol) + pickle.dumps(value["extra"], protocol))
+    else:
+        torch.save(value, file, pickle_protocol=protocol, _use_new_zipfile_serialization=container == "zip")
+        run("convert", file, out)
+        assert_same(read_weights(out), {"w": value["w"]})
+    assert ratings(file, 1)["posix.system"] == "dangerous"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "rating"), [(b"cmine\nColour\nVRED\n", "unknown"), (b"cmine\nColour\nV__class__\n", "dangerous")]
+)
+def test_getattr_is_dangerous_unless_it_only_fetches_a_member(call, rating, tmp_path):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x02cbuiltins\ngetattr\n" + call + b"\x86R.")
+    assert ratings(tmp_path, 1)["builtins.getattr"] == rating
+
+
+def test_a_file_that_cannot_be_scanned_does_not_pass(tmp_path):
+    (tmp_path / "model.pt").write_bytes(source_of("pytorch/torch-state-dict").read_bytes()[:500])
+    assert "cut short" in run("scan", tmp_path, status=2).stderr
