@@ -15,7 +15,9 @@ def write(root: Path, world: int = 1024, layers: int = 126) -> dict[str, dict[st
     matrices = [f"model.layers.{layer}.{name}.weight" for layer in range(layers) for name in MATRICES]
     norms = [f"model.layers.{layer}.{name}.weight" for layer in range(layers) for name in NORMS]
     groups = [
-        OrderedDict((name, torch.Size([3, 700])) for name in ["model.embed_tokens.weight", *matrices, "lm_head.weight"]),
+        OrderedDict(
+            (name, torch.Size([3, 700])) for name in ["model.embed_tokens.weight", *matrices, "lm_head.weight"]
+        ),
         OrderedDict((name, torch.Size([1000])) for name in [*norms, "model.norm.weight"]),
     ]
     torch.manual_seed(0)
@@ -54,7 +56,12 @@ def write(root: Path, world: int = 1024, layers: int = 126) -> dict[str, dict[st
             "state": {index: {"step": torch.tensor(1000.0), **pair} for index, pair in enumerate(moments)},
             "param_groups": [{"lr": 1e-4, "params": [index]} for index in range(len(groups))],
         }
-        shard = {"zero_stage": 3, "partition_count": world, "fp32_flat_groups": own["master"], "optimizer_state_dict": inner}
+        shard = {
+            "zero_stage": 3,
+            "partition_count": world,
+            "fp32_flat_groups": own["master"],
+            "optimizer_state_dict": inner,
+        }
         torch.save({"optimizer_state_dict": shard}, tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
     return whole
 

@@ -13,6 +13,9 @@ with Bench(__doc__) as bench:
         bench.compare(kind, source, ours, [Case("zero_to_fp32.py", script)])
 
         # DeepSpeed's classes are not rated safe, which is a finding.
-        quick = [Case("unshard inspect", (UNSHARD, "inspect", source)), Case("unshard scan", (UNSHARD, "scan", source), 1)]
+        quick = [
+            Case("unshard inspect", (UNSHARD, "inspect", source)),
+            Case("unshard scan", (UNSHARD, "scan", source), 1),
+        ]
         bench.measure(quick, [source])
         bench.report(f"{kind}, index only", quick)

@@ -14,7 +14,9 @@ def check(case, out):
 
 def assert_weights(found, case, facts):
     wanted = load_file(case / "expected" / "weights.safetensors")
-    assert_same(found, {name: tensor for name, tensor in wanted.items() if name not in facts.get("absent_from_ckpt", [])})
+    assert_same(
+        found, {name: tensor for name, tensor in wanted.items() if name not in facts.get("absent_from_ckpt", [])}
+    )
 
 
 def converts(case, facts, out):
@@ -35,7 +37,11 @@ def converts(case, facts, out):
 
 def assert_groups(inspection, facts):
     groups = inspection["optimizer"]["groups"]
-    assert (inspection["step"], inspection["world"], len(groups)) == (facts["step"], facts["world"], len(facts["groups"]))
+    assert (inspection["step"], inspection["world"], len(groups)) == (
+        facts["step"],
+        facts["world"],
+        len(facts["groups"]),
+    )
     for found, wanted in zip(groups, facts["groups"]):
         assert found["params"] == wanted["params"]
         if "hyperparameters" not in facts.get("caveat", ""):

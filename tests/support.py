@@ -28,7 +28,9 @@ def run(*args, status=0, limits=None, cwd=None):
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=300, cwd=cwd, preexec_fn=apply_limits if limits else None
     )
-    assert result.returncode in (status if isinstance(status, tuple) else [status]), f"{command} gave {result.returncode}:\n{result.stdout}{result.stderr}"
+    assert result.returncode in (status if isinstance(status, tuple) else [status]), (
+        f"{command} gave {result.returncode}:\n{result.stdout}{result.stderr}"
+    )
     return result
 
 

@@ -40,17 +40,32 @@ def test_only_float_weights_are_cast(case, args, dtypes, out):
     run("convert", source_of(case), out, "--to=safetensors", "--optimizer", *args)
     wanted = expected(case)
     for dtype in dtypes:
-        wanted = cast(wanted, DTYPES[dtype])
+        # A buffer that the model held in fp32 ran in fp32.
+        buffers = {name: t for name, t in wanted.items() if name.endswith("offset") and dtype == "bf16"}
+        wanted = cast(wanted, DTYPES[dtype]) | buffers
     assert_same(read_weights(out), wanted)
     assert_same(load_file(out / "optimizer.safetensors"), expected(case, "optimizer"))
 
 
 def every_kind_of_value():
     """All values of the narrow floats; for the wide ones every exponent, with ties and their neighbours."""
-    narrow = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
+    narrow = [
+        torch.float8_e4m3fn,
+        torch.float8_e5m2,
+        torch.float8_e4m3fnuz,
+        torch.float8_e5m2fnuz,
+        torch.float8_e8m0fnu,
+    ]
     values = {str(dtype): torch.arange(256).to(torch.uint8).view(dtype) for dtype in narrow}
-    values |= {str(dtype): torch.arange(1 << 16).to(torch.int16).view(dtype) for dtype in (torch.float16, torch.bfloat16)}
-    single = ((torch.arange(1 << 20) << 12)[:, None] + torch.tensor([-1, 0, 1])).flatten().to(torch.int32).view(torch.float32)
+    values |= {
+        str(dtype): torch.arange(1 << 16).to(torch.int16).view(dtype) for dtype in (torch.float16, torch.bfloat16)
+    }
+    single = (
+        ((torch.arange(1 << 20) << 12)[:, None] + torch.tensor([-1, 0, 1]))
+        .flatten()
+        .to(torch.int32)
+        .view(torch.float32)
+    )
     return values | {"single": single, "double": single.double() * (1 + 2.0**-40)}
 
 
@@ -62,7 +77,9 @@ def test_casts_equal_torchs(name, tmp_path, out):
         return values.view(torch.uint8)[keep].view(values.dtype) if values.element_size() == 1 else values[keep]
 
     source = {key: fitting(values) for key, values in every_kind_of_value().items()}
-    save_file(source | {"nan": torch.tensor([0x7F800001], dtype=torch.int32).view(torch.float32)}, tmp_path / "in.safetensors")
+    save_file(
+        source | {"nan": torch.tensor([0x7F800001], dtype=torch.int32).view(torch.float32)}, tmp_path / "in.safetensors"
+    )
     run("convert", tmp_path / "in.safetensors", out, "--dtype", name)
     found = read_weights(out)
     assert found.pop("nan").isnan().all()

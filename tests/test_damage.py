@@ -111,13 +111,20 @@ def test_a_shard_of_another_run_at_the_same_step(copy_of, out):
 
 def test_weights_that_training_code_changed_after_the_step_are_only_a_warning(copy_of, out):
     root = copy_of(SEED)
-    edit_pickle(root / "global_step3" / "mp_rank_00_model_states.pt", lambda value: value["module"]["embed.weight"].zero_())
+    edit_pickle(
+        root / "global_step3" / "mp_rank_00_model_states.pt", lambda value: value["module"]["embed.weight"].zero_()
+    )
     assert "do not round" in converts_exactly(root, out, SEED)["warnings"][0]
 
 
 @pytest.mark.parametrize(
     ("case", "pattern"),
-    [(SEED, "*rank_3_*"), (SEED, "mp_rank*"), (ZERO3, "*rank_1_*model*"), ("deepspeed/zero3-bf16-prezip-w2", "*1_mp*optim*")]
+    [
+        (SEED, "*rank_3_*"),
+        (SEED, "mp_rank*"),
+        (ZERO3, "*rank_1_*model*"),
+        ("deepspeed/zero3-bf16-prezip-w2", "*1_mp*optim*"),
+    ]
     + [("pytorch/dcp-fsdp2", "__1_0.distcp"), ("pytorch/dcp-fsdp2", ".metadata"), ("pytorch/hf-single", "model.*")],
 )
 @pytest.mark.parametrize(
@@ -205,7 +212,9 @@ def test_nvme_offload_is_refused_by_name(copy_of, out):
 
 def test_tensor_parallel_slices_without_a_map_are_refused(copy_of, out):
     root = copy_of("deepspeed/autotp-zero2-bf16-tp2-w4")
-    edit_pickle(root / "global_step3" / "mp_rank_00_model_states.pt", lambda model: model.pop("universal_checkpoint_info"))
+    edit_pickle(
+        root / "global_step3" / "mp_rank_00_model_states.pt", lambda model: model.pop("universal_checkpoint_info")
+    )
     assert "tensor parallelism" in refusal(root, out)
 
 

@@ -39,7 +39,8 @@ def test_force_spares_files_that_we_did_not_write(name, out):
 
 
 @pytest.mark.parametrize(
-    "inner", [".", "checkpoint-3", "checkpoint-3/model.safetensors", "checkpoint-3/global_step3/mp_rank_00_model_states.pt"]
+    "inner",
+    [".", "checkpoint-3", "checkpoint-3/model.safetensors", "checkpoint-3/global_step3/mp_rank_00_model_states.pt"],
 )
 def test_force_spares_the_source(inner, copy_of):
     root = copy_of(TRAINER)

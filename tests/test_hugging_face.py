@@ -25,7 +25,11 @@ def loaded(folder):
 @pytest.mark.parametrize("case", TRAINER_CASES)
 @pytest.mark.parametrize(
     ("args", "dtype"),
-    [([], torch.float32), (["--dtype=model"], torch.bfloat16), (["--dtype=fp16", "--max-shard-size=500"], torch.float16)],
+    [
+        ([], torch.float32),
+        (["--dtype=model"], torch.bfloat16),
+        (["--dtype=fp16", "--max-shard-size=500"], torch.float16),
+    ],
 )
 def test_from_pretrained_gets_the_model_in_the_dtype_asked_for(case, args, dtype, out):
     run("convert", source_of(case), out, *args)
@@ -132,7 +136,11 @@ def adapter_of(model):
 
 def test_a_lora_run_becomes_an_adapter(out):
     run("convert", source_of(LORA), out)
-    assert {file.name for file in out.iterdir()} == {"adapter_config.json", "adapter_model.safetensors", ".unshard.json"}
+    assert {file.name for file in out.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        ".unshard.json",
+    }
     assert_same(adapter_of(peft.PeftModel.from_pretrained(llama(), out)), expected(LORA))
 
 

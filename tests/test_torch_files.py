@@ -60,9 +60,17 @@ def test_numbered_state_is_named_by_order_and_shape(saved, out):
     optimizer = torch.optim.RMSprop(model.parameters(), momentum=0.9)
     model(torch.randn(4, 2, 2, 2)).square().sum().backward()
     optimizer.step()
-    run("convert", saved({"net": model.state_dict(), "opt": optimizer.state_dict()}), out, "--to=safetensors", "--optimizer")
+    run(
+        "convert",
+        saved({"net": model.state_dict(), "opt": optimizer.state_dict()}),
+        out,
+        "--to=safetensors",
+        "--optimizer",
+    )
     state = {name: optimizer.state[param] for name, param in model.named_parameters() if param.requires_grad}
-    wanted = {f"{name}.{slot}": slots[slot] for name, slots in state.items() for slot in ("square_avg", "momentum_buffer")}
+    wanted = {
+        f"{name}.{slot}": slots[slot] for name, slots in state.items() for slot in ("square_avg", "momentum_buffer")
+    }
     assert_same(load_file(out / "optimizer.safetensors"), wanted)
 
 
@@ -96,7 +104,10 @@ def test_a_big_endian_file(saved, monkeypatch, out):
 
 def test_a_large_deflated_file(saved, tmp_path, out):
     state = {"w": torch.randn(500, 700).T, "v": torch.zeros(400_000)}
-    with zipfile.ZipFile(saved(state)) as stored, zipfile.ZipFile(tmp_path / "small.pt", "w", zipfile.ZIP_DEFLATED) as small:
+    with (
+        zipfile.ZipFile(saved(state)) as stored,
+        zipfile.ZipFile(tmp_path / "small.pt", "w", zipfile.ZIP_DEFLATED) as small,
+    ):
         for name in stored.namelist():
             small.writestr(name, stored.read(name))
     run("convert", tmp_path / "small.pt", out, "--memory=256KiB")

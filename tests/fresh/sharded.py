@@ -33,12 +33,19 @@ weights["turned"] = torch.randn(300, 200).T
 
 dcp.save({"model": weights}, checkpoint_id=out / "trainer" / "pytorch_model_fsdp_0")
 dcp.save({"optimizer": state}, checkpoint_id=out / "trainer" / "optimizer_0")
-dcp.save({"model": weights, "optim": state}, storage_writer=dcp.FileSystemWriter(out / "zstd", _extensions=[ZStandard()]))
+dcp.save(
+    {"model": weights, "optim": state}, storage_writer=dcp.FileSystemWriter(out / "zstd", _extensions=[ZStandard()])
+)
 (out / "ranks").mkdir(exist_ok=True)
 torch.save({"model": weights, "optimizer": state, "step": 1}, out / "ranks" / f"step1-rank{rank:02}.pt")
 
 whole = {name: t.full_tensor() if hasattr(t, "full_tensor") else t.contiguous() for name, t in weights.items()}
-moments = {f"{name}.{slot}": t.full_tensor() for name, slots in state["state"].items() for slot, t in slots.items() if slot != "step"}
+moments = {
+    f"{name}.{slot}": t.full_tensor()
+    for name, slots in state["state"].items()
+    for slot, t in slots.items()
+    if slot != "step"
+}
 if rank == 0:
     save_file(whole, out / "weights.safetensors")
     save_file(moments, out / "optimizer.safetensors")

@@ -10,12 +10,13 @@ mod reports;
 mod sizes;
 
 use std::ffi::OsString;
+use std::ops::ControlFlow;
 
 use clap::{CommandFactory, Parser};
-use unshard::{Error, ErrorKind, Rating};
+use unshard::{Error, ErrorKind, Progress, Rating};
 
 use crate::args::{Cli, Command};
-use crate::printer::Printer;
+use crate::printer::{Host, Printer};
 
 const FINE: u8 = 0;
 const FINDING: u8 = 1;
@@ -27,11 +28,33 @@ pub fn run(args: Vec<OsString>) -> u8 {
         Ok(cli) => cli,
         Err(usage) => return report_usage(&usage, args.iter().any(|arg| arg == "--json")),
     };
-    let printer = Printer { json: cli.json, quiet: cli.quiet };
+    let printer = Printer { json: cli.json, quiet: cli.quiet, host: None };
     dispatch(cli.command, &printer).unwrap_or_else(|error| {
         printer.error(&error);
         FAILED
     })
+}
+
+/// The definition of the command line.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
+/// Runs a command line without printing or touching signals, and returns what `--json` would print.
+pub fn call(
+    args: Vec<OsString>,
+    report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> unshard::Result<serde_json::Value> {
+    let cli = Cli::try_parse_from(args).map_err(|usage| usage_error(&usage))?;
+    let printer =
+        Printer { json: true, quiet: true, host: Some(Host { report, result: serde_json::Value::Null }.into()) };
+    dispatch(cli.command, &printer)?;
+    Ok(printer.host.map(|host| host.into_inner().result).unwrap_or_default())
+}
+
+fn usage_error(usage: &clap::Error) -> Error {
+    let text = usage.to_string();
+    Error::new(ErrorKind::Invalid, text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: "))
 }
 
 fn report_usage(usage: &clap::Error, json: bool) -> u8 {
@@ -40,9 +63,7 @@ fn report_usage(usage: &clap::Error, json: bool) -> u8 {
         return FINE;
     }
     if json {
-        let text = usage.to_string();
-        let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-        let _ = printer::print_json(&serde_json::json!({ "error": Error::new(ErrorKind::Invalid, message) }));
+        let _ = printer::print_json(&serde_json::json!({ "error": usage_error(usage) }));
     }
     FAILED
 }

@@ -1,14 +1,23 @@
 //! All output but progress goes through here: results to stdout, the rest to stderr, and never a control character
 //! that came out of a checkpoint.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
+use std::ops::ControlFlow;
 
 use serde::Serialize;
-use unshard::{Error, ErrorKind};
+use unshard::{Error, ErrorKind, Progress};
 
-pub struct Printer {
+pub struct Printer<'a> {
     pub json: bool,
     pub quiet: bool,
+    pub host: Option<RefCell<Host<'a>>>,
+}
+
+/// A program that runs a command as a function. It gets the progress and the result, and nothing is printed.
+pub struct Host<'a> {
+    pub report: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
+    pub result: serde_json::Value,
 }
 
 /// What a terminal would act on: control codes, and marks that reorder or break a line.
@@ -45,8 +54,12 @@ pub fn tell(line: &str) {
     let _ = writeln!(io::stderr(), "{}", inert(line));
 }
 
-impl Printer {
+impl Printer<'_> {
     pub fn result(&self, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> unshard::Result<()> {
+        if let Some(host) = &self.host {
+            host.borrow_mut().result = serde_json::to_value(value).map_err(|cause| Error::new(ErrorKind::Io, cause))?;
+            return Ok(());
+        }
         if self.json {
             print_json(value)
         } else {
@@ -59,6 +72,9 @@ impl Printer {
     }
 
     pub fn error_text(&self, error: &Error) {
+        if self.host.is_some() {
+            return;
+        }
         tell(&format!("error: {}", error.summary()));
         if let Some(hint) = error.advice() {
             tell(&format!("hint: {hint}"));

@@ -17,8 +17,8 @@ use crate::sizes;
 const LOG_EVERY: Duration = Duration::from_secs(10);
 const BAR: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
 
-pub struct Watcher {
-    quiet: bool,
+pub struct Watcher<'a, 'host> {
+    printer: &'a Printer<'host>,
     /// Set by the first report.
     started: Option<Instant>,
     lines_logged: u32,
@@ -26,11 +26,13 @@ pub struct Watcher {
     signal: Arc<AtomicUsize>,
 }
 
-impl Watcher {
-    pub fn new(quiet: bool) -> Self {
+impl<'a, 'host> Watcher<'a, 'host> {
+    pub fn new(printer: &'a Printer<'host>) -> Self {
         // With a handler, a limit on file size is an error that can be reported rather than the end of the process.
-        let _ = flag::register(SIGXFSZ, Arc::default());
-        Self { quiet, started: None, lines_logged: 0, bar: None, signal: Arc::default() }
+        if printer.host.is_none() {
+            let _ = flag::register(SIGXFSZ, Arc::default());
+        }
+        Self { printer, started: None, lines_logged: 0, bar: None, signal: Arc::default() }
     }
 
     /// Until bytes move there is nothing to clean up, so signals keep their default effect. A second one gets it too.
@@ -43,18 +45,22 @@ impl Watcher {
         }
     }
 
-    pub fn report(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
+    pub fn report(&mut self, progress: Progress) -> ControlFlow<()> {
+        if let Some(host) = &self.printer.host {
+            return (host.borrow_mut().report)(progress);
+        }
+        let Progress { done, total, .. } = progress;
         if self.started.is_none() {
             self.catch_signals();
             let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
-            self.bar =
-                (!self.quiet && std::io::stderr().is_terminal()).then(|| ProgressBar::new(total).with_style(style));
+            self.bar = (!self.printer.quiet && std::io::stderr().is_terminal())
+                .then(|| ProgressBar::new(total).with_style(style));
         }
         let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
         if let Some(bar) = &self.bar {
             bar.set_length(total);
             bar.set_position(done);
-        } else if !self.quiet && elapsed > LOG_EVERY * (self.lines_logged + 1) {
+        } else if !self.printer.quiet && elapsed > LOG_EVERY * (self.lines_logged + 1) {
             self.lines_logged += 1;
             let rate = ((done as f64 / elapsed.as_secs_f64()) as u64).max(1);
             let [done_text, total_text, rate_text] = [done, total, rate].map(sizes::bytes);
@@ -64,12 +70,13 @@ impl Watcher {
     }
 
     /// After an interruption this ends the process by its signal, so that a calling shell stops too.
-    pub fn finish(&self, error: Option<&Error>, printer: &Printer) {
+    pub fn finish(&self, error: Option<&Error>) {
         if let Some(bar) = &self.bar {
             bar.finish_and_clear();
         }
-        if let Some(error) = error.filter(|error| error.kind() == ErrorKind::Interrupted) {
-            printer.error(error);
+        if let Some(error) = error.filter(|error| error.kind() == ErrorKind::Interrupted && self.printer.host.is_none())
+        {
+            self.printer.error(error);
             let _ = signal_hook::low_level::emulate_default_handler(self.signal.load(Ordering::Relaxed) as i32);
         }
     }

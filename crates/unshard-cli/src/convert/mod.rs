@@ -21,7 +21,7 @@ pub enum Command {
 }
 
 pub fn run(command: Command, printer: &Printer) -> unshard::Result<()> {
-    let (start, mut watcher) = (Instant::now(), Watcher::new(printer.quiet));
+    let (start, mut watcher) = (Instant::now(), Watcher::new(printer));
     let watch = |progress| watcher.report(progress);
     let outcome = match command {
         Command::Convert(args) => unshard::convert_with_progress(&args.src, &args.dst, &args.options(), watch),
@@ -29,7 +29,7 @@ pub fn run(command: Command, printer: &Printer) -> unshard::Result<()> {
             unshard::zero_to_fp32(&args.checkpoint_dir, &args.output_dir, &args.options(), watch)
         }
     };
-    watcher.finish(outcome.as_ref().err(), printer);
+    watcher.finish(outcome.as_ref().err());
     let summary = outcome?;
     printer.warnings(&summary.warnings);
     if printer.json || !printer.quiet {

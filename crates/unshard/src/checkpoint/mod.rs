@@ -197,7 +197,15 @@ impl Checkpoint {
         if owner == alias {
             return;
         }
-        let weight = Weight { tied_to: Some(owner), ..weight.clone() };
+        let mut weight = Weight { tied_to: Some(owner), ..weight.clone() };
+        let is_copy = |own: &&Weight| {
+            !own.stored_is_derived
+                && own.stored.shape() == weight.stored.shape()
+                && !own.stored.is_same_view(&weight.stored)
+        };
+        if let Some(own) = self.weights.get(alias).filter(is_copy) {
+            weight.stored = weight.stored.with_replica(&own.stored);
+        }
         self.weights.insert(alias.to_owned(), weight);
     }
 

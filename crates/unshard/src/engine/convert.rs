@@ -88,7 +88,7 @@ impl Conversion {
     }
 }
 
-/// Casts between floats. As in torch, everything goes through fp32, so fp64 is rounded twice on its way to 16 bits.
+/// Casts between floats, by way of fp32.
 fn cast(from: Dtype, source: &[u8], to: Dtype, out: &mut [u8]) -> Result<(), Overflow> {
     let overflowed = if from == to {
         out.copy_from_slice(source);
@@ -102,7 +102,11 @@ fn cast(from: Dtype, source: &[u8], to: Dtype, out: &mut [u8]) -> Result<(), Ove
         return source.chunks(BATCH * from.size()).zip(out.chunks_mut(BATCH * to.size())).try_for_each(
             |(source, out)| {
                 let wide = &mut wide[..source.len() / from.size() * 4];
-                cast(from, source, Dtype::F32, wide).and_then(|()| cast(Dtype::F32, wide, to, out))
+                match from {
+                    Dtype::F64 => kernels::f64_to_odd_f32(Level::best(), source, wide),
+                    _ => cast(from, source, Dtype::F32, wide)?,
+                }
+                cast(Dtype::F32, wide, to, out)
             },
         );
     };

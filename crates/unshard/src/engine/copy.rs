@@ -22,9 +22,9 @@ const MOST_THREADS: usize = 48;
 /// How the memory budget is spent: each thread has one block of output and one window of input, and never more.
 #[derive(Clone, Copy)]
 pub struct Budget {
-    threads: usize,
-    block: usize,
-    window: usize,
+    pub(super) threads: usize,
+    pub(super) block: usize,
+    pub(super) window: usize,
 }
 
 impl Budget {

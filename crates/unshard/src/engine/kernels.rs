@@ -122,6 +122,17 @@ pub fn to_f32(level: Level, from: Dtype, source: &[u8], out: &mut [u8]) -> bool 
     }
 }
 
+/// Casts fp64 to fp32 on its way to 16 bits. An inexact result is made odd, so that it is never taken for a tie and
+/// the two steps together round once, as torch 2.16 does.
+pub fn f64_to_odd_f32(level: Level, source: &[u8], out: &mut [u8]) {
+    level.map(source, out, |bytes| {
+        let wide = f64::from_le_bytes(bytes);
+        let (bits, back) = ((wide as f32).to_bits(), f64::from(wide as f32));
+        let towards_zero = bits.wrapping_sub(u32::from(back.abs() > wide.abs()));
+        ((towards_zero | u32::from(back != wide)).to_le_bytes(), false)
+    });
+}
+
 #[inline(always)]
 fn to_bf16(bits: u32) -> u16 {
     // Adding just under a half, and one more if the last kept bit is odd, sends ties to even.

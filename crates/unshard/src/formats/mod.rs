@@ -9,6 +9,8 @@ pub mod hf;
 pub mod megatron;
 mod nested;
 mod numbered;
+pub mod resume;
+mod rounding;
 pub mod torch;
 pub mod trainer;
 pub mod unshard;

@@ -1,6 +1,6 @@
 //! `scan`: what loading each pickle would import.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use indexmap::IndexSet;
@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::ratings::rate;
 use crate::containers::pickle::Imports;
 use crate::containers::{Container, safetensors, sniff, torch};
-use crate::formats::{self, Reading, dcp};
+use crate::formats::dcp::PickledItems;
+use crate::formats::{self, Reading};
 use crate::storage::{Extent, Kind, Place};
 use crate::{Error, ErrorKind, Result, parallel};
 
@@ -76,7 +77,13 @@ pub fn scan(paths: &[impl AsRef<Path>]) -> Result<Scan> {
             Kind::Folder => walk(&place, &mut visited, &mut places)?,
         }
     }
-    let scanned = parallel::try_map(&places, |(place, is_named)| Ok(scan_file(place, *is_named)))?;
+    let mut dcp_folders = HashMap::new();
+    for (place, _) in places.iter().filter(|(place, _)| place.name().ends_with(".distcp")) {
+        dcp_folders.entry(place.parent()).or_insert_with_key(PickledItems::of_folder);
+    }
+    let scanned = parallel::try_map(&places, |(place, is_named)| {
+        Ok(scan_file(place, *is_named, dcp_folders.get(&place.parent())))
+    })?;
     let flagged =
         places.iter().zip(&scanned).filter(|(_, file)| file.as_ref().is_some_and(|file| file.rating != Rating::Safe));
     let fixes = fixes(flagged.map(|((place, _), _)| place));
@@ -103,12 +110,14 @@ fn natural_key(name: &str) -> Vec<(usize, Vec<u8>)> {
     runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run.to_vec())).collect()
 }
 
-fn scan_file(place: &Place, is_named: bool) -> Option<ScannedFile> {
+fn scan_file(place: &Place, is_named: bool, dcp: Option<&Result<PickledItems>>) -> Option<ScannedFile> {
     let name = place.name();
     let is_suspect = PICKLE_ENDINGS.iter().any(|ending| name.ends_with(ending)) && !name.starts_with("._");
     let mut imports = Imports::default();
-    let outcome = if name.ends_with(".distcp") {
-        dcp::pickles_in(place)
+    let outcome = if let Some(dcp) = dcp.filter(|_| name.ends_with(".distcp")) {
+        dcp.as_ref()
+            .map_err(Error::clone)
+            .and_then(|items| items.in_file(place))
             .and_then(|mut items| items.try_for_each(|item| torch::imports(&item?, Container::Zip, &mut imports)))
             .map(|()| true)
     } else {

@@ -6,6 +6,7 @@
 mod imports;
 mod opcode;
 mod parse;
+pub mod restrict;
 mod values;
 mod write;
 

@@ -45,10 +45,12 @@ impl Directory {
         let located =
             ZipLocator::new().max_search_space(128 << 10).locate_in_reader(Window(file.clone()), &mut buffer, file.len);
         let zip = located.map_err(|(_, cause)| match cause.kind() {
-            rawzip::ErrorKind::MissingEndOfCentralDirectory => Error::damaged("the file is cut short (truncated)")
-                .at(file)
-                .compare("a zip directory at its end", format_args!("none in its {} bytes", file.len))
-                .hint("the save or the copy was interrupted: copy the file again, or use an earlier step"),
+            rawzip::ErrorKind::MissingEndOfCentralDirectory | rawzip::ErrorKind::Eof => {
+                Error::damaged("the file is cut short (truncated)")
+                    .at(file)
+                    .compare("a zip directory at its end", format_args!("none in its {} bytes", file.len))
+                    .hint("the save or the copy was interrupted: copy the file again, or use an earlier step")
+            }
             _ => corrupt(file, &cause),
         })?;
         let mut members = Vec::new();

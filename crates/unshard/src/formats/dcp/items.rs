@@ -1,6 +1,7 @@
 //! The data files: items end to end, each a whole `torch.save` zip, perhaps compressed. With
 //! `serialization_format=SAFETENSORS`, a file's tensors are in one safetensors blob at its end instead.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::metadata::{self, Index, Item, Key};
@@ -125,15 +126,28 @@ fn tensor(name: &str, key: &Key, dtype: Dtype, shape: &[u64], files: &[Arc<DataF
     })
 }
 
-/// The pickle containers inside the data file `file`, which only the metadata beside it can tell apart.
-pub fn pickles_in(file: &Place) -> Result<impl Iterator<Item = Result<Extent>>> {
-    let folder = file.parent();
-    let index = metadata::read(&folder, &Reading::default().list(&folder)?)?;
-    let (number, data) = (index.data_files.get_index_of(&file.name()), DataFile::new(file.open()?, 0));
-    let limit = |key: &Key| {
-        key.tensor.as_ref().and_then(|(_, shape)| checked_count(shape).ok()).unwrap_or(0) * 32 + limits::PICKLE_BYTES
-    };
-    let items = index.keys.values().flat_map(|key| key.chunks.iter().map(|chunk| (chunk.item, limit(key))));
-    let items: Vec<_> = items.filter(|(item, _)| Some(item.file) == number).collect();
-    Ok(items.into_iter().filter_map(move |(item, limit)| data.zip(item, limit).transpose()))
+/// Where the zips are inside a folder's data files, which only its metadata can tell.
+pub struct PickledItems(HashMap<String, Vec<(Item, u64)>>);
+
+impl PickledItems {
+    pub fn of_folder(folder: &Place) -> Result<Self> {
+        let index = metadata::read(folder, &Reading::default().list(folder)?)?;
+        let mut files: HashMap<String, Vec<_>> = HashMap::new();
+        for key in index.keys.values() {
+            let count = key.tensor.as_ref().and_then(|(_, shape)| checked_count(shape).ok()).unwrap_or(0);
+            for item in key.chunks.iter().map(|chunk| chunk.item) {
+                files
+                    .entry(index.data_files[item.file].clone())
+                    .or_default()
+                    .push((item, count * 32 + limits::PICKLE_BYTES));
+            }
+        }
+        Ok(Self(files))
+    }
+
+    /// The zips in one data file, unpacked one at a time if they are compressed.
+    pub fn in_file<'a>(&'a self, file: &Place) -> Result<impl Iterator<Item = Result<Extent>> + use<'a>> {
+        let (data, items) = (DataFile::new(file.open()?, 0), self.0.get(&file.name()).into_iter().flatten());
+        Ok(items.filter_map(move |&(item, limit)| data.zip(item, limit).transpose()))
+    }
 }

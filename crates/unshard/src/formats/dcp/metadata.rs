@@ -116,7 +116,11 @@ impl Index {
             key.add(&description, &items.remove(name).unwrap_or_default()).map_err(|error| error.about(name))?;
         }
         // There is no checksum, but each key is in several tables, and damage to one of them shows here.
-        if let Some(name) = items.keys().min() {
+        // Our own writer stores a dict both flattened and, for torch 2.2, whole.
+        let is_flattened = |name: &&String| {
+            self.keys.keys().any(|key| key.strip_prefix(*name).is_some_and(|rest| rest.starts_with('.')))
+        };
+        if let Some(name) = items.keys().find(|name| !is_flattened(name)) {
             return Err(
                 Error::damaged("the metadata is corrupt: it stores something that it does not describe").about(name)
             );

@@ -6,7 +6,7 @@ mod pieces;
 mod tree;
 pub mod write;
 
-pub use items::pickles_in;
+pub use items::PickledItems;
 
 use super::{Reading, nested, numbers_in, torch};
 use crate::checkpoint::{Checkpoint, Value};

@@ -82,7 +82,8 @@ pub fn drop_copies_of_tied_layers(checkpoint: &mut Checkpoint) -> Result<()> {
         for copy in copies {
             if let Some(Weight { stored, .. }) = checkpoint.weights.shift_remove(&copy) {
                 let weight = &mut checkpoint.weights[&name];
-                (weight.stored, weight.stored_is_derived) = (stored, false);
+                weight.stored = if weight.stored_is_derived { stored } else { weight.stored.with_replica(&stored) };
+                weight.stored_is_derived = false;
             }
         }
     }

@@ -4,7 +4,7 @@ mod distributed;
 mod ranks;
 mod write;
 
-pub use write::layout;
+pub use write::*;
 
 use super::{Reading, nested};
 use crate::checkpoint::{Checkpoint, Value};

@@ -1,0 +1,1 @@
+//! Which globals a pickle that we write may name.

@@ -1,0 +1,1 @@
+//! Whether masters round to the stored weights.
