@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import (
-    BINARY,
     assert_same,
     converts_exactly,
     edit_pickle,
@@ -224,5 +223,6 @@ def test_quiet_prints_nothing(out):
 
 
 def test_bash_completes_a_flag():
-    script = f'source <({BINARY} completions bash); COMP_WORDS=(unshard convert --dt); COMP_CWORD=2; _unshard unshard --dt convert; echo "$COMPREPLY"'
+    script = run("completions", "bash").stdout
+    script += 'COMP_WORDS=(unshard convert --dt); COMP_CWORD=2; _unshard unshard --dt convert; echo "$COMPREPLY"'
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--dtype\n"

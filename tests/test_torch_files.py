@@ -138,3 +138,9 @@ def test_torchscript_is_refused_by_name(tmp_path, out):
 def test_inspect_says_what_cannot_be_converted():
     tensors = run_json("inspect", source_of("pytorch/torch-sparse"))["tensors"]
     assert {tensor["unsupported"] for tensor in tensors} == {None, "a sparse tensor", "a meta tensor without values"}
+
+
+@pytest.mark.parametrize("case", ["pytorch/lightning-distributed", "pytorch/lightning-single"])
+def test_a_folder_with_one_checkpoint_stands_for_it(case, out):
+    run("convert", source_of(case).parent, out)
+    assert_same(read_weights(out), expected(case))

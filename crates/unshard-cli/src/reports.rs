@@ -70,6 +70,7 @@ pub fn scan(scan: &Scan) -> Vec<String> {
             }),
         );
         lines.extend(alike[0].imports.iter().map(|import| format!("  {:<9}  {}", rating(import.rating), import.name)));
+        lines.extend(alike[0].imports.is_empty().then(|| "  no imports".to_owned()));
         lines.push(String::new());
     }
     let flagged = scan.files.iter().filter(|file| file.rating != Rating::Safe).count();

@@ -95,7 +95,9 @@ fn open_folder(folder: &Place, reading: &Reading, warnings: &mut Vec<String>) ->
         return Err(Error::unsupported(format_args!("{format} checkpoints are not supported")).at(folder).hint(way_on));
     }
     if let Some(name) = torch::find(folder, &names)? {
-        return open_file(&folder.join(name), reading);
+        // Lightning's distributed `.ckpt` is a folder.
+        let only = folder.join(name);
+        return if only.is_folder() { open_folder(&only, reading, warnings) } else { open_file(&only, reading) };
     }
     let step_of = |name: &str| {
         let patterns = ["checkpoint-#", "checkpoint_#", "step-#", "step_#", "global_step_#", "global_step#"];
