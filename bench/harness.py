@@ -114,7 +114,7 @@ class Bench:
         for case in cases:
             ratio = f"{case.median / floor:6.2f} x floor" if floor else ""
             spread = f"({min(case.seconds):.3f} to {max(case.seconds):.3f})"
-            line = f"  {case.label:<36}{case.median:8.3f} s {spread:<20}{case.peak_bytes / 1e6:6.0f} MB {ratio}"
+            line = f"  {case.label:<42}{case.median:8.3f} s {spread:<20}{case.peak_bytes / 1e6:6.0f} MB {ratio}"
             print(line, flush=True)
 
 
