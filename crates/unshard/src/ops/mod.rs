@@ -2,6 +2,7 @@
 
 mod base;
 pub mod convert;
+mod deliver;
 pub mod inspect;
 mod names;
 pub mod options;
