@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueHint};
 use unshard::ReadOptions;
 
-use crate::convert;
+use crate::{convert, trust};
 
 /// Convert training checkpoints at the speed of the disk, in fixed memory, without running a pickle.
 #[derive(Parser)]
 #[command(name = "unshard", version, max_term_width = 110)]
-#[command(after_help = "Exit status: 0 fine; 1 a finding, such as an unsafe import; 2 could not do it.")]
+#[command(after_help = "Exit status: 0 fine; 1 a finding, such as damage or a difference; 2 could not do it.")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -34,6 +34,8 @@ pub enum Command {
         #[arg(required = true, value_name = "PATH")]
         paths: Vec<PathBuf>,
     },
+    #[command(flatten)]
+    Checking(trust::Command),
     /// Print a completion script for a shell
     Completions {
         /// The shell
@@ -74,6 +76,9 @@ pub struct Inspect {
     /// List every tensor
     #[arg(long)]
     pub tensors: bool,
+    /// Also read and verify every value, and write a report with statistics and a map of the ranks
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub html: Option<PathBuf>,
     #[command(flatten)]
     pub read: Read,
 }

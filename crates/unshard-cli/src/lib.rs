@@ -8,6 +8,7 @@ mod printer;
 mod progress;
 mod reports;
 mod sizes;
+mod trust;
 
 use std::ffi::OsString;
 use std::ops::ControlFlow;
@@ -17,6 +18,7 @@ use unshard::{Error, ErrorKind, Progress, Rating};
 
 use crate::args::{Cli, Command};
 use crate::printer::{Host, Printer};
+use crate::progress::watched;
 
 const FINE: u8 = 0;
 const FINDING: u8 = 1;
@@ -71,8 +73,13 @@ fn report_usage(usage: &clap::Error, json: bool) -> u8 {
 fn dispatch(command: Command, printer: &Printer) -> unshard::Result<u8> {
     match command {
         Command::Converting(command) => convert::run(command, printer).map(|()| FINE),
+        Command::Checking(command) => trust::run(command, printer).map(|is_fine| if is_fine { FINE } else { FINDING }),
         Command::Inspect(args) => {
-            let inspection = unshard::inspect(&args.src, &args.read.options())?;
+            let (source, options) = (&args.src, args.read.options());
+            let inspection = match &args.html {
+                Some(page) => watched(printer, |report| unshard::inspect_html(source, page, &options, report))?,
+                None => unshard::inspect(source, &options)?,
+            };
             printer.warnings(&inspection.warnings);
             printer.result(&inspection, || reports::inspection(&inspection, args.tensors)).map(|()| FINE)
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use unshard::{OptimizerInfo, SourceInfo};
 
+use crate::printer::inert;
 use crate::sizes;
 
 #[derive(Default)]
@@ -61,4 +62,12 @@ impl Lines {
 
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// One row a line and never wrapped, so that `grep` works on it.
+pub fn table(rows: impl Iterator<Item = [String; 4]>) -> Vec<String> {
+    let rows: Vec<[String; 4]> = rows.map(|row| row.map(|cell| inert(&cell))).collect();
+    let [first, second, third] =
+        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100));
+    rows.iter().map(|[a, b, c, d]| format!("{a:first$}  {b:second$}  {c:third$}  {d}").trim_end().to_owned()).collect()
 }

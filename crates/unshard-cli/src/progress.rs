@@ -1,4 +1,4 @@
-//! Watches a conversion: a bar on a terminal, a plain line now and then in a job's log, and a clean stop on Ctrl-C.
+//! Watches an operation: a bar on a terminal, a plain line now and then in a job's log, and a clean stop on Ctrl-C.
 
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
@@ -24,6 +24,17 @@ pub struct Watcher<'a, 'host> {
     lines_logged: u32,
     bar: Option<ProgressBar>,
     signal: Arc<AtomicUsize>,
+}
+
+/// Runs `work` with a function to report its progress to.
+pub fn watched<T>(
+    printer: &Printer,
+    work: impl FnOnce(&mut dyn FnMut(Progress) -> ControlFlow<()>) -> unshard::Result<T>,
+) -> unshard::Result<T> {
+    let mut watcher = Watcher::new(printer);
+    let outcome = work(&mut |progress| watcher.report(progress));
+    watcher.finish(outcome.as_ref().err());
+    outcome
 }
 
 impl<'a, 'host> Watcher<'a, 'host> {

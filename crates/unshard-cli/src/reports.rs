@@ -2,8 +2,8 @@
 
 use unshard::{Inspection, Rating, Scan, ScannedFile, TensorInfo};
 
-use crate::lines::{Lines, plural};
-use crate::printer::{inert, is_active};
+use crate::lines::{Lines, plural, table};
+use crate::printer::is_active;
 use crate::sizes;
 
 pub fn inspection(inspection: &Inspection, with_tensors: bool) -> Vec<String> {
@@ -38,17 +38,13 @@ pub fn inspection(inspection: &Inspection, with_tensors: bool) -> Vec<String> {
     lines.0
 }
 
-/// One tensor a line and never wrapped, so that `grep` works on it.
 fn tensor_table(tensors: &[TensorInfo]) -> Vec<String> {
     let row = |tensor: &TensorInfo| {
         let tie = tensor.tied_to.as_ref().map(|owner| format!("tied to {owner}"));
         let remark = tie.or(tensor.unsupported.clone()).or(tensor.role.clone()).unwrap_or_default();
-        [inert(&tensor.name), format!("{:?}", tensor.shape), tensor.dtype.clone(), remark]
+        [tensor.name.clone(), format!("{:?}", tensor.shape), tensor.dtype.clone(), remark]
     };
-    let rows: Vec<[String; 4]> = tensors.iter().map(row).collect();
-    let [name, shape, dtype] =
-        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100));
-    rows.iter().map(|[a, b, c, d]| format!("{a:name$}  {b:shape$}  {c:dtype$}  {d}").trim_end().to_owned()).collect()
+    table(tensors.iter().map(row))
 }
 
 fn rating(rating: Rating) -> &'static str {

@@ -113,14 +113,23 @@ impl Error {
         self.0.kind
     }
 
+    pub(crate) fn place(&self) -> Option<&str> {
+        self.0.place.as_deref()
+    }
+
+    /// The summary without the file.
+    pub(crate) fn cause(&self) -> String {
+        match &*self.0 {
+            Parts { message, expected: Some(expected), found: Some(found), .. } => {
+                format!("{message} (expected {expected}, found {found})")
+            }
+            Parts { message, .. } => message.clone(),
+        }
+    }
+
     /// The file, the cause, and what was expected and found, on one line.
     pub fn summary(&self) -> String {
-        let Parts { place, message, expected, found, .. } = &*self.0;
-        let mut text = place.as_ref().map_or_else(|| message.clone(), |place| format!("{place}: {message}"));
-        if let (Some(expected), Some(found)) = (expected, found) {
-            text += &format!(" (expected {expected}, found {found})");
-        }
-        text
+        self.place().map_or_else(|| self.cause(), |place| format!("{place}: {}", self.cause()))
     }
 
     /// What to do next.

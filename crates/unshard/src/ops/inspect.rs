@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::options::ReadOptions;
 use super::summary::{self, SourceInfo};
 use crate::Result;
-use crate::checkpoint::{Naming, Optimizer, Role, Weight};
+use crate::checkpoint::{Checkpoint, Naming, Optimizer, Role, Weight};
 use crate::containers::json;
 use crate::formats::Reading;
 use crate::storage::Place;
@@ -88,14 +88,17 @@ pub struct GroupInfo {
 /// Describes the checkpoint at `source`. Of tensor data it reads only step counters and, where names follow from
 /// values alone, small samples.
 pub fn inspect(source: impl AsRef<Path>, options: &ReadOptions) -> Result<Inspection> {
-    let checkpoint = super::open(source.as_ref(), options, Reading::default())?;
+    super::open(source.as_ref(), options, Reading::default()).map(|checkpoint| describe(&checkpoint))
+}
+
+pub(super) fn describe(checkpoint: &Checkpoint) -> Inspection {
     let problems = [&checkpoint.undecided, &checkpoint.masters_withheld, &checkpoint.optimizer_withheld];
     let problems = problems.into_iter().flatten().map(|error| error.to_string().replace("\nhint: ", "; "));
     let warnings: IndexSet<String> =
-        checkpoint.warnings.iter().cloned().chain(problems).chain(summary::naming_note(&checkpoint)).collect();
-    let dtypes = summary::count_by_dtype(&checkpoint);
-    Ok(Inspection {
-        source: SourceInfo::of(&checkpoint),
+        checkpoint.warnings.iter().cloned().chain(problems).chain(summary::naming_note(checkpoint)).collect();
+    let dtypes = summary::count_by_dtype(checkpoint);
+    Inspection {
+        source: SourceInfo::of(checkpoint),
         files: checkpoint.origin.files.len(),
         bytes: checkpoint.origin.files.iter().map(Place::size).sum(),
         parameters: dtypes.values().copied().fold(0, u64::saturating_add),
@@ -103,9 +106,9 @@ pub fn inspect(source: impl AsRef<Path>, options: &ReadOptions) -> Result<Inspec
         tensors: checkpoint.weights.iter().map(|(name, weight)| describe_weight(name, weight)).collect(),
         optimizer: checkpoint.optimizer.as_ref().map(describe_optimizer),
         state: checkpoint.state.keys().cloned().collect(),
-        missing: summary::missing(&checkpoint),
+        missing: summary::missing(checkpoint),
         warnings: warnings.into_iter().collect(),
-    })
+    }
 }
 
 fn describe_weight(name: &str, weight: &Weight) -> TensorInfo {

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use super::Extent;
 use super::local::LocalFile;
@@ -83,6 +84,10 @@ impl Place {
     /// The size of a file, or 0 if it cannot be told.
     pub fn size(&self) -> u64 {
         self.0.metadata().map_or(0, |metadata| metadata.len())
+    }
+
+    pub fn modified(&self) -> Option<SystemTime> {
+        self.0.metadata().and_then(|metadata| metadata.modified()).ok()
     }
 
     /// The names in this folder, sorted, without macOS's `._*` companions and our own staging folders.

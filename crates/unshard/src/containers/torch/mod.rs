@@ -91,6 +91,11 @@ impl Storages {
     }
 }
 
+/// The name that a zip was saved under, and each of its members.
+pub fn members(file: &Extent) -> Result<(String, Vec<Result<Arc<Entry>>>)> {
+    zip::Archive::open(file).map(|archive| (archive.root().to_owned(), archive.entries()))
+}
+
 /// Adds the globals that loading `file` would import. Those found before a failure are added too.
 pub fn imports(file: &Extent, container: Container, found: &mut Imports) -> Result<()> {
     let mut drain = |mut stream: Stream, more: &dyn Fn(usize, &Stream) -> Result<bool>| {

@@ -87,6 +87,12 @@ impl Member {
         let is_possible = match self.method {
             CompressionMethod::STORE => self.len() == stored,
             CompressionMethod::DEFLATE => self.len() / DEFLATE_RATIO <= stored,
+            // No method leaves the size as it was.
+            _ if self.len() == stored => {
+                return Err(Error::damaged("the zip directory names a compression that was not used")
+                    .about(name)
+                    .at(file));
+            }
             other => {
                 let error = Error::unsupported(format_args!("zip compression method {other:?} is not supported"));
                 return Err(error
@@ -171,6 +177,12 @@ impl Archive {
         let zip = self.zip.clone();
         let (crc, bytes) = (self.has_checksums.then_some(member.crc), Lazy::new(move || member.bytes(&zip)));
         Ok(Arc::new(Entry { name: name.into(), len: member.len(), crc, bytes }))
+    }
+
+    pub fn entries(&self) -> Vec<Result<Arc<Entry>>> {
+        let mut names: Vec<_> = self.members.keys().collect();
+        names.sort_unstable();
+        names.into_iter().map(|name| self.entry(name)).collect()
     }
 
     fn read(&self, name: &str) -> Result<(Extent, Vec<u8>)> {

@@ -1,1 +1,28 @@
-//! Operations that judge checkpoints.
+//! Whether a checkpoint can be trusted: `verify`, `diff`, `list`, `latest` and the HTML report.
+
+mod checks;
+mod diff;
+mod files;
+mod finding;
+mod folder;
+mod gap;
+mod numbers;
+mod page;
+mod run;
+mod statistics;
+mod steps;
+mod ties;
+mod values;
+mod verify;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use diff::{Change, Diff, DiffOptions, TensorDiff, diff};
+pub use finding::{Finding, FindingKind};
+pub use page::inspect_html;
+pub use run::{Latest, LatestOptions, ListedCheckpoint, Listing, latest, list};
+pub use verify::{Verification, VerifyOptions, verify};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,117 @@
+//! The commands that judge checkpoints.
+
+mod report;
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, ValueHint};
+use unshard::{DiffOptions, LatestOptions, VerifyOptions, Weights};
+
+use crate::args::Read;
+use crate::printer::{Printer, tell};
+use crate::progress::watched;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check that a checkpoint is whole, and that its values make sense
+    Verify {
+        /// The checkpoint: its run folder, its own folder, or any one of its files
+        src: PathBuf,
+        /// Read only the index
+        #[arg(long)]
+        quick: bool,
+        #[command(flatten)]
+        read: Read,
+    },
+    /// Compare two checkpoints by tensor, across formats and layouts
+    Diff(Diff),
+    /// List a run's checkpoints by step, and say which are complete
+    List {
+        /// The folder that the run saves into
+        #[arg(value_hint = ValueHint::DirPath)]
+        run_dir: PathBuf,
+        #[command(flatten)]
+        read: Read,
+    },
+    /// Print the path of a run's newest complete checkpoint
+    Latest {
+        /// The folder that the run saves into
+        #[arg(value_hint = ValueHint::DirPath)]
+        run_dir: PathBuf,
+        /// Take the newest that passes `verify`, such as the last before NaNs began
+        #[arg(long)]
+        verify: bool,
+        #[command(flatten)]
+        read: Read,
+    },
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The first checkpoint
+    a: PathBuf,
+    /// The second checkpoint
+    b: PathBuf,
+    /// Values are close if |a - b| <= atol + rtol * |b|
+    #[arg(long, value_name = "X", default_value = "0", allow_negative_numbers = true)]
+    atol: f64,
+    /// See --atol; with either, floats of two dtypes are judged by their values alone
+    #[arg(long, value_name = "X", default_value = "0", allow_negative_numbers = true)]
+    rtol: f64,
+    /// Compare the optimizer's fp32 masters, or the copies that the model computed with [default: master]
+    #[arg(long, value_parser = ["master", "stored"])]
+    weights: Option<String>,
+    /// Fail unless both have optimizer state to compare [default: compare it if they do]
+    #[arg(long, overrides_with = "no_optimizer")]
+    optimizer: bool,
+    /// Compare the weights alone
+    #[arg(long, overrides_with = "optimizer")]
+    no_optimizer: bool,
+    #[command(flatten)]
+    read: Read,
+}
+
+impl Diff {
+    fn options(&self) -> DiffOptions {
+        let mut options = DiffOptions::default();
+        (options.read, options.atol, options.rtol) = (self.read.options(), self.atol, self.rtol);
+        options.weights = self.weights.as_ref().map(|w| if w == "stored" { Weights::Stored } else { Weights::Master });
+        options.optimizer = (self.optimizer || self.no_optimizer).then_some(self.optimizer);
+        options
+    }
+}
+
+/// Returns whether there was no finding.
+pub fn run(command: Command, printer: &Printer) -> unshard::Result<bool> {
+    match command {
+        Command::Verify { src, quick, read } => {
+            let mut options = VerifyOptions::default();
+            (options.read, options.quick) = (read.options(), quick);
+            let verification = watched(printer, |report| unshard::verify(&src, &options, report))?;
+            printer.warnings(&verification.warnings);
+            printer.result(&verification, || report::verification(&verification)).map(|()| verification.ok)
+        }
+        Command::Diff(args) => {
+            let diff = watched(printer, |report| unshard::diff(&args.a, &args.b, &args.options(), report))?;
+            printer.warnings(&diff.warnings);
+            printer.result(&diff, || report::diff(&diff)).map(|()| diff.same)
+        }
+        Command::List { run_dir, read } => {
+            let listing = unshard::list(&run_dir, &read.options())?;
+            printer.result(&listing, || report::listing(&listing)).map(|()| true)
+        }
+        Command::Latest { run_dir, verify, read } => {
+            let mut options = LatestOptions::default();
+            (options.read, options.verify) = (read.options(), verify);
+            let latest = watched(printer, |report| unshard::latest(&run_dir, &options, report))?;
+            for newer in latest.passed_over.iter().filter(|_| !printer.quiet) {
+                tell(&format!("passed over {}: {}", newer.path, newer.problem.as_deref().unwrap_or_default()));
+            }
+            if latest.path.is_none() && !printer.quiet {
+                let wanted = if verify { "sound" } else { "complete" };
+                tell(&format!("there is no {wanted} checkpoint in {}", run_dir.display()));
+            }
+            printer.result(&latest, || latest.path.iter().cloned().collect()).map(|()| latest.path.is_some())
+        }
+    }
+}
