@@ -120,13 +120,14 @@ def test_padding_may_hold_anything(copy_of):
 def test_one_master_that_does_not_round_to_its_weight_is_found(copy_of):
     folder = copy_of("deepspeed/zero2-bf16-frozen-w2")
     edit_pickle(
-        shard(folder, 0), lambda saved: saved["optimizer_state_dict"]["single_partition_of_fp32_groups"][0][1].add_(1)
+        shard(folder, 0),
+        lambda saved: saved["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data[1].add_(1),
     )
     assert places(folder) == [("master_mismatch", 0, [groups_of(folder)[0][0]])]
 
 
 def test_the_trainers_own_copy_of_the_weights_is_compared(copy_of):
-    folder = copy_of("deepspeed/trainer-llama-zero3-w3")
+    folder = copy_of("deepspeed/trainer-llama-zero2-w2")
     (model,) = folder.rglob("model.safetensors")
     weights = load_file(model)
     weights["model.norm.weight"][0] += 1
@@ -137,9 +138,7 @@ def test_the_trainers_own_copy_of_the_weights_is_compared(copy_of):
 def test_replicas_that_disagree_are_found(copy_of):
     folder = copy_of("pytorch/ranks-hsdp")
     last = max(folder.glob("model*.pt"))
-    # Saved again under its own name, so that only the values are wrong.
-    flip = member_range(last, "data/0").start
-    flip_bit(last, flip)
+    flip_bit(last, member_range(last, "data/0").start)
     repair_checksums(last)
     assert [(kind, rank) for kind, rank, _ in places(folder)] == [("copy_mismatch", 3)]
 
@@ -158,7 +157,7 @@ def repair_checksums(path):
 @pytest.mark.parametrize("change", [lambda weight: weight[0, 0].add_(1), lambda weight: weight.mul_(1.05)])
 def test_a_pipelines_tied_copy_that_drifted_is_found(copy_of, change):
     folder = copy_of("deepspeed/pipe-zero1-bf16-tied-pp2-w4")
-    last = max(folder.rglob("layer_*"))
+    last = max(path for path in folder.rglob("layer_*") if torch.load(path).keys() == {"weight"})
     edit_pickle(last, lambda saved: change(saved["weight"]))
     assert [(one["kind"], one["file"]) for one in findings(folder)] == [("copy_mismatch", str(last))]
 

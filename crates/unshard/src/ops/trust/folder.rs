@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::finding::rank_of;
 use crate::error::missing_ranks;
-use crate::formats::{deepspeed, numbers_in};
+use crate::formats::{GATHER_HINT, deepspeed, numbers_in};
 use crate::storage::{Place, commit};
 use crate::{Error, Result};
 
@@ -76,6 +76,15 @@ pub fn absences(folder: &Place, names: &[String]) -> Vec<Error> {
             }));
     }
     errors
+}
+
+/// The ZeRO ranks that have no optimizer shard, though other files show that they took part.
+pub fn lost_shards(save: &Place, files: &[Place]) -> Option<Error> {
+    let names: Vec<String> = files.iter().map(Place::name).filter(|name| name.contains("zero_pp_rank_")).collect();
+    let world = names.iter().filter_map(|name| rank_of(name)).max()?.saturating_add(1);
+    let shards = names.iter().filter(|name| name.ends_with("optim_states.pt")).filter_map(|name| rank_of(name));
+    let missing = missing_ranks(shards, world)?;
+    Some(Error::incomplete(format_args!("the optimizer shard of {missing} is missing")).at(save).hint(GATHER_HINT))
 }
 
 /// A Trainer resumes without these, but not as it would have gone on.

@@ -171,6 +171,10 @@ fn examine(place: &Place, read: &ReadOptions, taken: &mut HashSet<Place>) -> Res
     });
     let named_step = folder::step_in(&name);
     let (problem, verification) = match outcome {
+        // A config or a tokenizer in a folder of its own.
+        Ok(verification) if named_step.is_none() && verification.source.is_none() && holds_only_json(place) => {
+            return Ok(None);
+        }
         Ok(verification) => (problem(&verification), verification),
         // A folder that is pruned while it is looked at.
         Err(_) if !place.is_folder() && !place.is_file() => return Ok(None),
@@ -189,6 +193,11 @@ fn examine(place: &Place, read: &ReadOptions, taken: &mut HashSet<Place>) -> Res
         problem,
     };
     Ok(Some(Save { place: place.clone(), listed, attempt: 0, modified: place.modified() }))
+}
+
+fn holds_only_json(folder: &Place) -> bool {
+    let mut files = Vec::new();
+    folder::files_in(folder, 2, &mut files).is_ok() && files.iter().all(|file| file.name().ends_with(".json"))
 }
 
 fn problem(verification: &Verification) -> Option<String> {

@@ -134,6 +134,10 @@ impl Examination {
                 && files.iter().any(|file| file.parent() == *source && folder::is_companion(&file.name()));
         if is_damage(&error) || error.kind() == ErrorKind::NotFound && is_remnant {
             self.result.findings.push(Finding::of(&error));
+            // The reader may have stopped before it counted them.
+            if error.kind() != ErrorKind::Incomplete && read.also.is_empty() {
+                folder::lost_shards(&save, &files).iter().for_each(|error| self.note(error));
+            }
         } else if error.kind() == ErrorKind::NotFound && source.is_folder() {
             return Err(error);
         } else {
