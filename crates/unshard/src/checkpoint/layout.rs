@@ -16,6 +16,15 @@ pub enum Part {
     Tensor(Arc<str>, Tensor),
     /// Four little-endian bytes: the CRC-32 of an earlier range of this file, by its index in `crc_ranges`.
     Crc(usize),
+    /// Eight hexadecimal digits for each of the `crc_ranges` of the file of this name: an earlier one, or this one.
+    CrcDigits(String),
+}
+
+impl Part {
+    /// How a checksum part holds one CRC.
+    pub fn render_crc(&self, crc: u32) -> Vec<u8> {
+        if matches!(self, Self::CrcDigits(_)) { format!("{crc:08x}").into_bytes() } else { crc.to_le_bytes().into() }
+    }
 }
 
 pub struct FileLayout {
@@ -72,6 +81,23 @@ impl FileLayout {
     pub fn crc_since(&mut self, start: u64) -> usize {
         self.crc_ranges.push(start..self.len);
         self.crc_ranges.len() - 1
+    }
+
+    /// Asks for a CRC of each `block` bytes from `start` to the present end.
+    pub fn crc_blocks_since(&mut self, start: u64, block: u64) {
+        let end = self.len;
+        self.crc_ranges.extend((start..end).step_by(block as usize).map(|start| start..end.min(start + block)));
+    }
+
+    /// Every CRC that was asked of `earlier`, as text.
+    pub fn push_crc_digits_of(&mut self, earlier: &Self) {
+        self.push(8 * earlier.crc_ranges.len() as u64, Part::CrcDigits(earlier.name.clone()));
+    }
+
+    /// The CRC of all that comes before, other files' digits included, as text. It must be this file's only one.
+    pub fn push_own_crc_digits(&mut self) {
+        self.crc_since(0);
+        self.push(8, Part::CrcDigits(self.name.clone()));
     }
 
     pub fn push_crc(&mut self, index: usize) {

@@ -16,7 +16,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The CRCs of disjoint ranges, by their start.
 #[derive(Default)]
-pub struct PartialCrc(BTreeMap<u64, (u64, u32)>);
+pub struct PartialCrc(pub(super) BTreeMap<u64, (u64, u32)>);
 
 impl PartialCrc {
     /// Adds a range that overlaps none so far.
@@ -44,7 +44,7 @@ impl PartialCrc {
     }
 
     /// The parts of `range` that have not been added.
-    fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
+    pub(super) fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
         let first = self.0.range(..=range.start).next_back().map_or(range.start, |(start, _)| *start);
         let (mut gaps, mut at) = (Vec::new(), range.start);
         for (&start, &(end, _)) in self.0.range(first..range.end) {
@@ -58,7 +58,7 @@ impl PartialCrc {
 
 /// What has been checked of each source entry that was read from.
 #[derive(Default)]
-pub struct Ledger(Mutex<HashMap<usize, (Arc<Entry>, PartialCrc)>>);
+pub struct Ledger(pub(super) Mutex<HashMap<usize, (Arc<Entry>, PartialCrc)>>);
 
 impl Ledger {
     /// Notes that `bytes` were read at `offset` of `entry`. Fails if that completes it and the CRC is wrong.

@@ -88,8 +88,8 @@ pub fn write(
         let range = start..file.layout.len().min(start + budget.block as u64);
         let len = (range.end - range.start) as usize;
         let sink = file.open(destination)?;
-        file.fill(&range, &mut block[..len], window, budget.window, &ledger)?;
-        if file.fill_crcs(&range, &mut block[..len], &workers).is_none() {
+        fill(file.layout, &range, &mut block[..len], window, budget.window, &ledger)?;
+        if file.fill_crcs(&range, &mut block[..len], &files, &workers).is_none() {
             return Ok(());
         }
         sink.write_at(&block[..len], start)?;
@@ -117,7 +117,7 @@ pub fn write(
     )
 }
 
-fn page_aligned(len: usize) -> Result<MmapMut> {
+pub(super) fn page_aligned(len: usize) -> Result<MmapMut> {
     let block = MmapMut::map_anon(len).map_err(|cause| {
         Error::new(ErrorKind::Io, format_args!("cannot reserve {len} bytes: {cause}")).hint("pass a smaller --memory")
     })?;
@@ -128,9 +128,37 @@ fn page_aligned(len: usize) -> Result<MmapMut> {
 }
 
 /// The part of `inner` that is in `outer`, counted from the start of each.
-fn overlap(inner: &Range<u64>, outer: &Range<u64>) -> (Range<u64>, Range<usize>) {
+pub(super) fn overlap(inner: &Range<u64>, outer: &Range<u64>) -> (Range<u64>, Range<usize>) {
     let (start, end) = (inner.start.max(outer.start), inner.end.min(outer.end));
     (start - inner.start..end - inner.start, (start - outer.start) as usize..(end - outer.start) as usize)
+}
+
+/// Fills a block with all that is not a checksum.
+pub(super) fn fill(
+    layout: &FileLayout,
+    range: &Range<u64>,
+    block: &mut [u8],
+    window: &mut Vec<u8>,
+    window_len: usize,
+    ledger: &Ledger,
+) -> Result<()> {
+    let parts = layout.parts_in(range);
+    for (place, part) in parts {
+        let (wanted, in_block) = overlap(place, range);
+        match part {
+            Part::Bytes(bytes) => block[in_block].copy_from_slice(&bytes[wanted.start as usize..wanted.end as usize]),
+            Part::Zeros => block[in_block].fill(0),
+            _ => {}
+        }
+    }
+    let mut gatherer = Gatherer::new(block, window, window_len, ledger);
+    for (place, part) in parts {
+        if let (Part::Tensor(name, tensor), (wanted, in_block)) = (part, overlap(place, range)) {
+            let size = tensor.dtype().size() as u64;
+            gatherer.add(name, tensor, wanted.start / size..wanted.end / size, in_block.start as u64)?;
+        }
+    }
+    gatherer.flush()
 }
 
 impl OutputFile<'_> {
@@ -142,39 +170,20 @@ impl OutputFile<'_> {
         }
     }
 
-    fn fill(
-        &self,
-        range: &Range<u64>,
-        block: &mut [u8],
-        window: &mut Vec<u8>,
-        window_len: usize,
-        ledger: &Ledger,
-    ) -> Result<()> {
-        let parts = self.layout.parts_in(range);
-        for (place, part) in parts {
-            let (wanted, in_block) = overlap(place, range);
-            match part {
-                Part::Bytes(bytes) => {
-                    block[in_block].copy_from_slice(&bytes[wanted.start as usize..wanted.end as usize])
-                }
-                Part::Zeros => block[in_block].fill(0),
-                _ => {}
-            }
-        }
-        let mut gatherer = Gatherer::new(block, window, window_len, ledger);
-        for (place, part) in parts {
-            if let (Part::Tensor(name, tensor), (wanted, in_block)) = (part, overlap(place, range)) {
-                let size = tensor.dtype().size() as u64;
-                gatherer.add(name, tensor, wanted.start / size..wanted.end / size, in_block.start as u64)?;
-            }
-        }
-        gatherer.flush()
-    }
-
-    /// Adds this block to the CRCs that cover it, then puts in those that it holds. They cover earlier bytes, whose
-    /// jobs were handed out before this one and add to them before waiting, so no wait is for ever.
+    /// Adds this block to the CRCs that cover it, and puts in those that it holds. They cover earlier bytes, whose
+    /// jobs were handed out before this one and wait only for still earlier ones, so no wait is for ever.
     /// Returns `None` if the run was stopped meanwhile.
-    fn fill_crcs(&self, range: &Range<u64>, block: &mut [u8], workers: &Workers) -> Option<()> {
+    fn fill_crcs(&self, range: &Range<u64>, block: &mut [u8], files: &[Self], workers: &Workers) -> Option<()> {
+        let parts = self.layout.parts_in(range);
+        // This file's own CRC can cover these.
+        for (place, part) in parts {
+            if let Part::CrcDigits(name) = part
+                && *name != self.layout.name
+            {
+                let earlier = files.iter().find(|file| file.layout.name == *name).expect("it is in the layout");
+                earlier.put_crcs(part, 0, overlap(place, range), block, workers)?;
+            }
+        }
         let covered = self.layout.crc_ranges();
         let first = covered.partition_point(|covered| covered.end <= range.start);
         for (index, covered) in
@@ -185,21 +194,44 @@ impl OutputFile<'_> {
             lock(&self.crcs)[index].insert(covered.start + within.start..covered.start + within.end, crc);
             self.crc_added.notify_all();
         }
-        for (place, part) in self.layout.parts_in(range) {
-            let &Part::Crc(index) = part else { continue };
-            let mut crcs = lock(&self.crcs);
-            let crc = loop {
-                match crcs[index].total(&covered[index]) {
-                    Some(crc) => break crc.to_le_bytes(),
-                    None if workers.is_stopped() => return None,
-                    None => {}
-                }
-                let woken = self.crc_added.wait_timeout(crcs, Duration::from_millis(20));
-                crcs = woken.unwrap_or_else(PoisonError::into_inner).0;
+        for (place, part) in parts {
+            let first = match part {
+                Part::Crc(index) => *index,
+                Part::CrcDigits(name) if *name == self.layout.name => 0,
+                _ => continue,
             };
-            let (wanted, in_block) = overlap(place, range);
-            block[in_block].copy_from_slice(&crc[wanted.start as usize..wanted.end as usize]);
+            self.put_crcs(part, first, overlap(place, range), block, workers)?;
         }
         Some(())
+    }
+
+    /// Puts the `wanted` bytes of a part, which holds this file's CRCs from the `first` on, into a block.
+    fn put_crcs(
+        &self,
+        part: &Part,
+        first: usize,
+        (wanted, in_block): (Range<u64>, Range<usize>),
+        block: &mut [u8],
+        workers: &Workers,
+    ) -> Option<()> {
+        let (width, start, end) = (part.render_crc(0).len(), wanted.start as usize, wanted.end as usize);
+        let mut bytes = Vec::new();
+        for index in start / width..end.div_ceil(width) {
+            bytes.extend(part.render_crc(self.await_crc(first + index, workers)?));
+        }
+        block[in_block].copy_from_slice(&bytes[start % width..][..end - start]);
+        Some(())
+    }
+
+    fn await_crc(&self, index: usize, workers: &Workers) -> Option<u32> {
+        let mut crcs = lock(&self.crcs);
+        loop {
+            match crcs[index].total(&self.layout.crc_ranges()[index]) {
+                None if !workers.is_stopped() => {}
+                total => return total,
+            }
+            let woken = self.crc_added.wait_timeout(crcs, Duration::from_millis(20));
+            crcs = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
     }
 }

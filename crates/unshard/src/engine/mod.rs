@@ -9,8 +9,11 @@ mod convert;
 mod copy;
 mod gather;
 mod kernels;
+#[cfg(feature = "binding")]
+pub mod load;
 mod plan;
 mod reader;
+pub mod share;
 pub mod visit;
 mod workers;
 

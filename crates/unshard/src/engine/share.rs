@@ -1,0 +1,1 @@
+//! One job shared by several machines, or resumed by one.

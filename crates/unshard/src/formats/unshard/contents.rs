@@ -1,0 +1,198 @@
+//! A [`Checkpoint`] as a manifest holds it, with a key in place of each tensor.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::manifest::{Declaration, Manifest};
+use super::values::{Decoder, Encoder};
+use crate::checkpoint::{Checkpoint, Dtype, Group, Naming, Optimizer, Role, Tensor, Weight};
+use crate::{Error, Result};
+
+const ROLES: [(Role, &str); 4] =
+    [(Role::Trained, "trained"), (Role::Frozen, "frozen"), (Role::Buffer, "buffer"), (Role::Unknown, "unknown")];
+const NAMINGS: [(Naming, &str); 4] = [
+    (Naming::Recorded, "recorded"),
+    (Naming::ByValue, "by_value"),
+    (Naming::ByOrder, "by_order"),
+    (Naming::Numbered, "numbered"),
+];
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contents {
+    pub step: Option<u64>,
+    origin: OriginRecord,
+    weights: IndexMap<String, WeightRecord>,
+    optimizer: Option<OptimizerRecord>,
+    state: IndexMap<String, Json>,
+    missing: Vec<String>,
+    lacks_frozen: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct OriginRecord {
+    format: String,
+    description: String,
+    world: Option<u64>,
+    zero_stage: Option<u64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct WeightRecord {
+    role: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tied_to: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stored: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    master: Option<String>,
+    /// In place of `stored`, when that is the master rounded to this dtype.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rounded_to: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OptimizerRecord {
+    naming: String,
+    groups: Vec<GroupRecord>,
+    state: IndexMap<String, IndexMap<String, Json>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct GroupRecord {
+    options: Json,
+    params: Vec<String>,
+}
+
+fn word_for<T: PartialEq>(table: &[(T, &str)], value: T) -> String {
+    table.iter().find(|(known, _)| *known == value).map_or("", |(_, word)| word).to_owned()
+}
+
+fn meaning_of<T: Copy>(table: &[(T, &str)], word: &str) -> Result<T> {
+    let found = table.iter().find(|(_, known)| *known == word).map(|(value, _)| *value);
+    found.ok_or_else(|| Error::damaged(format_args!("the manifest holds the unknown word `{word:.100}`")))
+}
+
+pub fn parse_dtype(name: &str) -> Result<Dtype> {
+    Dtype::from_torch(name).ok_or_else(|| Error::unsupported(format_args!("the dtype `{name:.100}` is not supported")))
+}
+
+/// A manifest that describes all of `checkpoint` but has no pieces yet, and the tensor for each of its keys.
+pub fn describe(checkpoint: &Checkpoint) -> (Manifest, IndexMap<String, Tensor>) {
+    let mut encoder = Encoder::default();
+    let weights = checkpoint.weights.iter().map(|(name, weight)| (name.clone(), record(name, weight, &mut encoder)));
+    let (weights, origin) = (weights.collect(), &checkpoint.origin);
+    let contents = Contents {
+        step: checkpoint.step,
+        origin: OriginRecord {
+            format: origin.format.into(),
+            description: origin.description.clone(),
+            world: origin.world,
+            zero_stage: origin.zero_stage,
+        },
+        weights,
+        optimizer: checkpoint.optimizer.as_ref().map(|optimizer| OptimizerRecord::of(optimizer, &mut encoder)),
+        state: encoder.named("state", &checkpoint.state),
+        missing: checkpoint.missing.clone(),
+        lacks_frozen: checkpoint.lacks_frozen,
+    };
+    let ranks = checkpoint.rank_state.iter();
+    let rank_state = ranks.map(|(rank, state)| (*rank, encoder.named(&format!("rank/{rank}"), state))).collect();
+    let declare = |tensor: &Tensor| Declaration {
+        dtype: tensor.dtype().torch_name().into(),
+        shape: tensor.shape().into(),
+        opaque: tensor.opaque_kind().map(Into::into),
+    };
+    let tensors = encoder.tensors.iter().map(|(key, tensor)| (key.clone(), declare(tensor))).collect();
+    (Manifest { world: 1, tensors, checkpoint: Some(contents), rank_state, ..Manifest::default() }, encoder.tensors)
+}
+
+fn record(name: &str, weight: &Weight, encoder: &mut Encoder) -> WeightRecord {
+    let role = word_for(&ROLES, weight.role);
+    if weight.tied_to.is_some() {
+        return WeightRecord { role, tied_to: weight.tied_to.clone(), ..WeightRecord::default() };
+    }
+    let is_rounded = weight.stored_is_derived && weight.master.is_some();
+    WeightRecord {
+        role,
+        tied_to: None,
+        stored: (!is_rounded).then(|| encoder.tensor(&format!("weights/{name}"), &weight.stored)),
+        master: weight.master.as_ref().map(|master| encoder.tensor(&format!("masters/{name}"), master)),
+        rounded_to: is_rounded.then(|| weight.stored.dtype().torch_name().into()),
+    }
+}
+
+impl OptimizerRecord {
+    fn of(optimizer: &Optimizer, encoder: &mut Encoder) -> Self {
+        let group = |group: &Group| GroupRecord {
+            options: encoder.value("groups", &group.options),
+            params: group.params.clone(),
+        };
+        let groups = optimizer.groups.iter().map(group).collect();
+        let slots = |(name, slots): (&String, _)| (name.clone(), encoder.named(&format!("optimizer/{name}"), slots));
+        Self {
+            naming: word_for(&NAMINGS, optimizer.naming),
+            groups,
+            state: optimizer.state.iter().map(slots).collect(),
+        }
+    }
+
+    fn decode(&self, decoder: &Decoder) -> Result<Optimizer> {
+        let group = |group: &GroupRecord| {
+            Ok(Group { options: decoder.value(&group.options, 0)?, params: group.params.clone() })
+        };
+        let slots = |(name, slots): (&String, _)| Ok((name.clone(), decoder.named(slots)?));
+        Ok(Optimizer {
+            groups: self.groups.iter().map(group).collect::<Result<_>>()?,
+            state: self.state.iter().map(slots).collect::<Result<_>>()?,
+            naming: meaning_of(&NAMINGS, &self.naming)?,
+        })
+    }
+}
+
+impl Contents {
+    pub(super) fn decode(&self, decoder: &Decoder) -> Result<Checkpoint> {
+        let weight = |name: &String| Ok((name.clone(), self.weight(name, decoder).map_err(|e| e.about(name))?));
+        let mut checkpoint = Checkpoint {
+            weights: self.weights.keys().map(weight).collect::<Result<_>>()?,
+            optimizer: self.optimizer.as_ref().map(|optimizer| optimizer.decode(decoder)).transpose()?,
+            step: self.step,
+            state: decoder.named(&self.state)?,
+            missing: self.missing.clone(),
+            lacks_frozen: self.lacks_frozen,
+            ..Checkpoint::default()
+        };
+        // A rounded weight was made anew for each of its names, and writers know a tie by its being one tensor.
+        for (alias, owner) in self.weights.iter().filter_map(|(name, record)| Some((name, record.tied_to.as_ref()?))) {
+            checkpoint.weights[alias].stored = checkpoint.weights[owner].stored.clone();
+        }
+        let origin = &mut checkpoint.origin;
+        (origin.format, origin.world, origin.zero_stage) = ("unshard", self.origin.world, self.origin.zero_stage);
+        origin.description = match &*self.origin.format {
+            "unshard" => self.origin.description.clone(),
+            _ => format!("unshard, from {}", self.origin.description),
+        };
+        Ok(checkpoint)
+    }
+
+    fn weight(&self, name: &str, decoder: &Decoder) -> Result<Weight> {
+        let WeightRecord { role, tied_to, .. } = &self.weights[name];
+        let owner = self.weights.get(tied_to.as_deref().unwrap_or(name)).filter(|owner| owner.tied_to.is_none());
+        let owner = owner.ok_or_else(|| Error::damaged("it is tied to a name that owns no tensor"))?;
+        let master = owner.master.as_ref().map(|key| decoder.tensor(key)).transpose()?;
+        let stored = match (&owner.stored, &master, &owner.rounded_to) {
+            (Some(key), ..) => decoder.tensor(key)?,
+            (None, Some(master), Some(dtype)) => master.cast(parse_dtype(dtype)?),
+            _ => return Err(Error::damaged("the manifest names no tensor for it")),
+        };
+        if let Some(master) = master.as_ref().filter(|master| master.shape() != stored.shape()) {
+            return Err(Error::damaged("its master has another shape")
+                .compare(format_args!("{:?}", stored.shape()), format_args!("{:?}", master.shape())));
+        }
+        let (role, stored_is_derived) = (meaning_of(&ROLES, role)?, owner.stored.is_none());
+        Ok(Weight { stored, stored_is_derived, master, role, tied_to: tied_to.clone() })
+    }
+}

@@ -1,0 +1,157 @@
+//! One writer's manifest: what its data file holds, and the checksums of both.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::contents::Contents;
+use crate::formats::numbers_in;
+use crate::storage::Place;
+use crate::{Error, Result, limits};
+
+pub const FORMAT: &str = "unshard";
+pub const VERSION: u64 = 1;
+pub const BLOCK_BYTES: u64 = 1 << 20;
+pub const LARGEST_BYTES: u64 = 1 << 30;
+/// Each level of a value takes up to four of JSON.
+const DEEPEST: usize = 4 * limits::NESTING + 16;
+/// What follows the manifest's own checksum.
+pub const ENDING: &[u8] = b"\"}\n";
+pub const DIGITS: usize = 8;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub id: String,
+    pub rank: u64,
+    pub world: u64,
+    /// Equal among writers that hold parts of one model.
+    #[serde(default)]
+    pub structure: String,
+    pub tensors: IndexMap<String, Declaration>,
+    /// In the order of their bytes.
+    pub pieces: Vec<Piece>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Contents>,
+    #[serde(default)]
+    pub rank_state: BTreeMap<u64, IndexMap<String, Json>>,
+    #[serde(default)]
+    pub header_bytes: u64,
+    /// This and the next are checksums, which the engine fills in.
+    #[serde(default, skip_serializing)]
+    pub side_files: IndexMap<String, String>,
+    #[serde(default, skip_serializing)]
+    pub blocks: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Declaration {
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    /// What kind of tensor it was, if its values could not be kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub opaque: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Piece {
+    pub tensor: String,
+    pub start: Vec<u64>,
+    pub shape: Vec<u64>,
+}
+
+pub fn manifest_name(rank: u64, world: u64) -> String {
+    format!("unshard-{rank:05}-of-{world:05}.json")
+}
+
+pub fn data_name(rank: u64, world: u64) -> String {
+    format!("unshard-{rank:05}-of-{world:05}.safetensors")
+}
+
+/// The rank and world in the name of a manifest.
+pub fn manifest_of(name: &str) -> Option<[u64; 2]> {
+    numbers_in(name, "unshard-#-of-#.json")
+}
+
+/// The rank and world in the name of any file that a writer makes, finished or not.
+pub fn writer_of(name: &str) -> Option<[u64; 2]> {
+    let others = ["unshard-#-of-#.safetensors", "unshard-#-of-#.json.partial"];
+    manifest_of(name).or_else(|| others.into_iter().find_map(|pattern| numbers_in(name, pattern)))
+}
+
+pub fn parse_crc(digits: &[u8]) -> Option<u32> {
+    let digit = |byte: &u8| char::from(*byte).to_digit(16).filter(|_| !byte.is_ascii_uppercase());
+    digits.iter().try_fold(0, |crc, byte| Some(crc << 4 | digit(byte)?)).filter(|_| digits.len() == DIGITS)
+}
+
+impl Manifest {
+    pub fn read(place: &Place) -> Result<Self> {
+        let file = place.open()?;
+        if file.len > LARGEST_BYTES {
+            return Err(Error::limit("the manifest is over the limit").at(place).compare("at most 1 GiB", file.len));
+        }
+        let text = file.to_vec()?;
+        check_version(&text).and_then(|()| check_crc(&text)).and_then(|()| Self::parse(&text)).map_err(|e| e.at(place))
+    }
+
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        if depth(text) > DEEPEST {
+            return Err(Error::limit("the manifest is over the limit of 1,000 levels of nesting"));
+        }
+        let mut parser = serde_json::Deserializer::from_slice(text);
+        parser.disable_recursion_limit();
+        Self::deserialize(&mut parser).map_err(corrupt)
+    }
+}
+
+fn corrupt(cause: serde_json::Error) -> Error {
+    Error::damaged(format_args!("the manifest is corrupt or cut short: {cause}"))
+}
+
+/// Comes first, as a later version may differ in everything else.
+fn check_version(text: &[u8]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Head {
+        format: String,
+        version: u64,
+    }
+    let Head { format, version } = serde_json::from_slice(text).map_err(corrupt)?;
+    if format != FORMAT || version == 0 {
+        return Err(Error::damaged("this is not an unshard manifest")
+            .compare(format_args!("{FORMAT} {VERSION}"), format_args!("{format:.100} {version}")));
+    }
+    if version > VERSION {
+        return Err(Error::unsupported(format_args!("format version {version} is newer than this unshard"))
+            .compare(format_args!("at most version {VERSION}"), version)
+            .hint("upgrade unshard"));
+    }
+    Ok(())
+}
+
+fn check_crc(text: &[u8]) -> Result<()> {
+    let split = text.strip_suffix(ENDING).and_then(<[u8]>::split_last_chunk::<DIGITS>);
+    match split.and_then(|(covered, digits)| Some((parse_crc(digits)?, crc32fast::hash(covered)))) {
+        Some((expected, found)) if expected == found => Ok(()),
+        Some((expected, found)) => Err(Error::damaged("the manifest fails its checksum")
+            .compare(format_args!("CRC-32 {expected:08x}"), format_args!("{found:08x}"))),
+        None => Err(Error::damaged("the manifest does not end with its checksum, so it was changed")),
+    }
+}
+
+/// The deepest nesting of arrays and objects in JSON text.
+fn depth(text: &[u8]) -> usize {
+    let (mut depth, mut deepest, mut in_string, mut escaped) = (0usize, 0, false, false);
+    for &byte in text {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = true,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
+}

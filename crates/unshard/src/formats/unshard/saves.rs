@@ -1,0 +1,75 @@
+//! The saves of a run folder, and which is the newest.
+
+use super::manifest::{self, Manifest};
+use super::read;
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::formats::Reading;
+use crate::storage::Place;
+
+/// `step-S-attempt-A-TOKEN[-again-N][-alone-RANK]`. The fields are in the order that makes the greater the newer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SaveId {
+    pub attempt: u64,
+    pub step: u64,
+    /// An emergency save lacks the other ranks' own state, so a full one of the same step is preferred.
+    by_all: bool,
+    again: u64,
+}
+
+impl SaveId {
+    /// Without a random token, as a conversion always gives the same bytes.
+    pub fn converted(step: u64) -> String {
+        format!("step-{step:08}-attempt-0-00000000")
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let number = |digits: &str| digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()));
+        let words: Vec<&str> = text.split('-').collect();
+        let ["step", step, "attempt", attempt, token, rest @ ..] = &words[..] else { return None };
+        manifest::parse_crc(token.as_bytes())?;
+        let (again, rest) = match rest {
+            ["again", again, rest @ ..] => (number(again)?, rest),
+            _ => (0, rest),
+        };
+        let by_all = match rest {
+            [] => true,
+            ["alone", rank] => number(rank).map(|_: u64| false)?,
+            _ => return None,
+        };
+        Some(Self { attempt: number(attempt)?, step: number(step)?, by_all, again })
+    }
+}
+
+pub struct Save {
+    pub place: Place,
+    pub id: SaveId,
+    /// Whether every writer's manifest is there.
+    pub is_finished: bool,
+}
+
+impl Save {
+    /// Reads the indexes. The error says why the save is incomplete or damaged.
+    pub fn open(&self) -> Result<Checkpoint> {
+        read::read(&self.place, &Reading::default())
+    }
+
+    fn at(place: Place) -> Option<Self> {
+        let names = place.list().ok()?;
+        // A folder that was renamed, or written by a conversion, has its id only inside.
+        let inside = || {
+            let name = names.iter().find(|name| manifest::manifest_of(name).is_some())?;
+            SaveId::parse(&Manifest::read(&place.join(name)).map_or_else(|_| SaveId::converted(0), |found| found.id))
+        };
+        let id = SaveId::parse(&place.name()).or_else(inside)?;
+        Some(Self { id, is_finished: read::check_finished(names.iter()).is_ok(), place })
+    }
+}
+
+/// The saves in `run`, finished or not, oldest first.
+pub fn saves(run: &Place) -> Result<Vec<Save>> {
+    let mut saves: Vec<Save> = run.list()?.iter().filter_map(|name| Save::at(run.join(name))).collect();
+    // A copy under another name comes before its original.
+    saves.sort_by_cached_key(|save| (save.id, SaveId::parse(&save.place.name()).is_some()));
+    Ok(saves)
+}

@@ -1,0 +1,128 @@
+//! Plans one writer's files.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::contents::describe;
+use super::manifest::{self, BLOCK_BYTES, ENDING, FORMAT, Manifest, Piece, VERSION};
+use super::saves::SaveId;
+use crate::checkpoint::{Checkpoint, Dtype, FileLayout, Layout, Tensor};
+use crate::formats::hf::{Output, SideFolders};
+use crate::storage::{ALIGNMENT, Place};
+use crate::{Error, Result, limits};
+
+/// The target `unshard`: one writer that holds everything.
+pub fn layout(checkpoint: &Checkpoint) -> Result<Output> {
+    let mut output = Output::default();
+    let (mut manifest, tensors) = describe(checkpoint);
+    manifest.id = SaveId::converted(checkpoint.step.unwrap_or(0));
+    let mut data = Vec::new();
+    for (key, tensor) in tensors {
+        match tensor.opaque_kind() {
+            Some(what) => output.dropped.push(format!("the values of `{key}` (it is {what})")),
+            None => {
+                let shape = tensor.shape().to_vec();
+                data.push((Piece { tensor: key, start: vec![0; shape.len()], shape }, tensor));
+            }
+        }
+    }
+    let side = checkpoint.origin.side_folder.as_ref().map(|folder| side_files(folder, &mut output.dropped));
+    output.layout = part(manifest, data, side.transpose()?.unwrap_or_default())?;
+    Ok(output)
+}
+
+fn side_files(folder: &Place, dropped: &mut Vec<String>) -> Result<Layout> {
+    let side = SideFolders::new(None, std::slice::from_ref(folder))?;
+    let mut files = side.layout(side.config("config.json")?.as_ref(), dropped)?;
+    for name in ["config.json", "adapter_config.json", "trainer_state.json", "ds_config.json"] {
+        if folder.join(name).is_file() {
+            files.push(FileLayout::of_bytes(name, folder.join(name).read_text()?.as_bytes()));
+        }
+    }
+    Ok(files)
+}
+
+/// The side files, the data file, and last the manifest, which gets `data` as its pieces.
+pub fn part(mut manifest: Manifest, mut data: Vec<(Piece, Tensor)>, mut files: Layout) -> Result<Layout> {
+    // Widest first keeps every piece aligned, as safetensors allows no padding.
+    data.retain(|(_, tensor)| tensor.count() > 0);
+    data.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
+    let mut data_file = header(&manifest, &data)?;
+    manifest.header_bytes = data_file.len();
+    data_file.crc_since(0);
+    for (piece, tensor) in &data {
+        let start = data_file.len();
+        data_file.push_tensor(&piece.tensor, tensor);
+        data_file.crc_blocks_since(start, BLOCK_BYTES);
+    }
+    manifest.pieces = data.into_iter().map(|(piece, _)| piece).collect();
+
+    let mut file = FileLayout::new(manifest::manifest_name(manifest.rank, manifest.world));
+    file.push_bytes(&open_object(&manifest));
+    file.push_bytes(br#","side_files":{"#);
+    for (index, side) in files.iter_mut().enumerate() {
+        side.crc_since(0);
+        file.push_bytes(format!("{}{}:\"", if index == 0 { "" } else { "," }, json!(side.name)).as_bytes());
+        file.push_crc_digits_of(side);
+        file.push_bytes(b"\"");
+    }
+    file.push_bytes(br#"},"blocks":""#);
+    file.push_crc_digits_of(&data_file);
+    file.push_bytes(br#"","crc32":""#);
+    file.push_own_crc_digits();
+    file.push_bytes(ENDING);
+    if file.len() > manifest::LARGEST_BYTES {
+        return Err(Error::limit("the manifest would be too large to read")
+            .compare("at most 1 GiB", file.len())
+            .hint("keep large data in tensors, not in lists or bytes"));
+    }
+    files.extend([data_file, file]);
+    Ok(files)
+}
+
+/// The manifest's JSON without its closing brace.
+fn open_object(manifest: &Manifest) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Versioned<'a> {
+        format: &'a str,
+        version: u64,
+        #[serde(flatten)]
+        manifest: &'a Manifest,
+    }
+    let versioned = Versioned { format: FORMAT, version: VERSION, manifest };
+    let mut text = serde_json::to_vec(&versioned).expect("strings and numbers serialise");
+    text.pop();
+    text
+}
+
+/// The save's id is in it, so its checksum shows a data file that belongs to another save.
+fn header(manifest: &Manifest, data: &[(Piece, Tensor)]) -> Result<FileLayout> {
+    let mut entries = serde_json::Map::new();
+    let metadata = json!({ "format": "pt", "unshard_id": manifest.id, "unshard_rank": manifest.rank.to_string() });
+    entries.insert("__metadata__".into(), metadata);
+    let mut offset = 0u64;
+    for (piece, tensor) in data {
+        let (dtype, shape) = match tensor.dtype().safetensors_name().filter(|_| tensor.dtype() != Dtype::F4Pair) {
+            Some(name) => (name, piece.shape.clone()),
+            None => ("U8", vec![tensor.byte_len()]),
+        };
+        let mut name = piece.tensor.clone();
+        while entries.contains_key(&name) {
+            name = format!("{name}@{}", entries.len());
+        }
+        let end = offset.saturating_add(tensor.byte_len());
+        entries.insert(name, json!({ "dtype": dtype, "shape": shape, "data_offsets": [offset, end] }));
+        offset = end;
+    }
+    let mut text = serde_json::to_vec(&entries).expect("strings and numbers serialise");
+    text.resize((8 + text.len()).next_multiple_of(ALIGNMENT) - 8, b' ');
+    if text.len() as u64 > limits::SAFETENSORS_HEADER_BYTES {
+        return Err(Error::limit("there are too many tensors for one safetensors header")
+            .compare("at most 100 MB", text.len())
+            .hint("save fewer tensors, or from more ranks"));
+    }
+    let name = manifest::data_name(manifest.rank, manifest.world);
+    let mut file = FileLayout::of_bytes(name, &(text.len() as u64).to_le_bytes());
+    file.push_bytes(&text);
+    Ok(file)
+}
