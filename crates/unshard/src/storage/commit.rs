@@ -17,12 +17,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, CWD, RenameFlags, renameat_with};
-use rustix::io::Errno;
+use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
+use super::disk::{self, Operation, sync_folder};
 use super::output::LocalSink;
-use super::staging::{Staging, is_staging_name, sync_folder};
+use super::staging::{Staging, is_staging_name};
 use super::{Destination, Kind, Place, Sink};
 use crate::error::listing;
 use crate::{Error, Result};
@@ -68,6 +68,15 @@ impl Target {
         Ok(target)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the destination cannot be renamed over, so that the output is staged inside it.
+    pub fn is_in_place(&self) -> bool {
+        self.in_place
+    }
+
     /// Whether a run could go ahead. It may be stopped by what a dead run left, which `begin` would clear.
     pub fn check(&self) -> Result<()> {
         self.is_replacing().map(drop)
@@ -80,7 +89,7 @@ impl Target {
         Staging::sweep(&self.path);
         self.check()?;
         let created = CreatedFolders(parent.ancestors().take_while(|p| !p.exists()).map(Path::to_owned).collect());
-        fs::create_dir_all(parent).map_err(failed)?;
+        disk::change(parent, fs::create_dir_all).map_err(failed)?;
         let staging = Staging::create(if self.in_place { &self.path } else { parent }).map_err(failed)?;
         Ok(Commit { staging, created, target: self })
     }
@@ -141,6 +150,12 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// Takes over an output that was built and flushed elsewhere on the same file system, for `finish` to publish.
+    pub fn adopt(&self, built: &Path) -> Result<()> {
+        disk::rename(built, &self.staging.new_output())
+            .map_err(|cause| Error::io("write", self.target.given.display(), cause))
+    }
+
     /// Publishes the output. The last of `names` is the one that makes it recognisable.
     pub fn finish(mut self, names: &[String]) -> Result<()> {
         let failed = |cause| Error::io("write", self.target.given.display(), cause);
@@ -152,12 +167,12 @@ impl Commit {
         let replacing = self.target.is_replacing()?;
         let renamed = match self.target.kind {
             _ if self.target.in_place => self.staging.move_out(&top_level(names)),
-            Kind::File if replacing => fs::rename(&new, path),
-            Kind::File => rename_to_new_name(&new, path),
-            Kind::Folder if replacing => renameat_with(CWD, &new, CWD, path, RenameFlags::EXCHANGE)
-                .or_else(|_| self.staging.set_aside(path).and_then(|()| fs::rename(&new, path))),
+            Kind::File if replacing => disk::rename(&new, path),
+            Kind::File => disk::rename_to_new_name(&new, path),
+            Kind::Folder if replacing => disk::exchange(&new, path)
+                .or_else(|_| self.staging.set_aside(path).and_then(|()| disk::rename(&new, path))),
             // This replaces an empty folder and fails on any other.
-            Kind::Folder => fs::rename(&new, path),
+            Kind::Folder => disk::rename(&new, path),
         };
         renamed.map_err(|cause| match cause.kind() {
             io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => {
@@ -181,7 +196,7 @@ impl Destination for Commit {
             path.push(name);
             shown.push(name);
             let folder = path.parent().unwrap_or(&path);
-            fs::create_dir_all(folder).map_err(|cause| Error::io("write", shown.display(), cause))?;
+            disk::change(folder, fs::create_dir_all).map_err(|cause| Error::io("write", shown.display(), cause))?;
         }
         Ok(Box::new(LocalSink::create(&path, shown.display().to_string(), len)?))
     }
@@ -193,15 +208,6 @@ struct CreatedFolders(Vec<PathBuf>);
 impl Drop for CreatedFolders {
     fn drop(&mut self) {
         let _ = self.0.iter().try_for_each(fs::remove_dir);
-    }
-}
-
-pub(super) fn rename_to_new_name(from: &Path, to: &Path) -> io::Result<()> {
-    match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-        Ok(()) => Ok(()),
-        Err(Errno::EXIST) => Err(io::ErrorKind::AlreadyExists.into()),
-        Err(_) if to.symlink_metadata().is_ok() => Err(io::ErrorKind::AlreadyExists.into()),
-        Err(_) => fs::rename(from, to),
     }
 }
 
@@ -231,7 +237,7 @@ fn can_rename_over(folder: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
     device(parent) == device(folder)
         && !is_bind_mount(folder)
-        && rustix::fs::access(parent, Access::WRITE_OK).is_ok()
+        && disk::perform(Operation::Probe, folder, || Ok(rustix::fs::access(parent, Access::WRITE_OK)?)).is_ok()
         // A shell would be left standing in a deleted folder.
         && !std::env::current_dir().is_ok_and(|current| current.starts_with(folder))
 }
@@ -239,7 +245,7 @@ fn can_rename_over(folder: &Path) -> bool {
 /// A container's volume can be on the same device as its parent.
 #[cfg(target_os = "linux")]
 fn is_bind_mount(folder: &Path) -> bool {
-    use rustix::fs::{AtFlags, StatxAttributes, StatxFlags, statx};
+    use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
     statx(CWD, folder, AtFlags::empty(), StatxFlags::empty())
         .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

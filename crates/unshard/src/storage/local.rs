@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::process::{Resource, getrlimit};
 
 use super::Bytes;
+use super::disk::{self, Operation};
 
 /// Descriptors that source files may still keep. Reads go round the ranks in a cycle, where evicting the least
 /// recently used would miss every time; keeping the first comers does better and needs no lock.
@@ -63,7 +64,7 @@ impl Bytes for LocalFile {
                 &reopened
             }
         };
-        file.read_exact_at(buffer, offset)?;
+        disk::perform(Operation::Read, &self.path, || file.read_exact_at(buffer, offset))?;
         // Not every format has checksums to show that a running job saved over the file.
         if Identity::from(file.metadata()?) != self.identity {
             return Err(io::Error::other("the file changed while it was being read"));

@@ -1,6 +1,7 @@
 //! Paths and byte ranges. Nothing here knows about tensors.
 
 pub mod commit;
+mod disk;
 mod input;
 mod local;
 mod output;

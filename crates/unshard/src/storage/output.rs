@@ -1,12 +1,13 @@
 //! Output files: preallocated, and written past the page cache where the file system allows. Buffered writes
 //! cost a copy and then a flush of the same bytes, which takes about three times as long.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::disk;
 use crate::{Error, Result};
 
 /// Direct writes need their address, offset and length to be multiples of this.
@@ -29,6 +30,7 @@ pub trait Sink: Send + Sync {
 pub struct LocalSink {
     /// The final name, which is the one that the user knows.
     name: String,
+    path: PathBuf,
     buffered: File,
     direct: Option<File>,
     direct_refused: AtomicBool,
@@ -36,10 +38,20 @@ pub struct LocalSink {
 
 impl LocalSink {
     pub fn create(path: &Path, name: String, len: u64) -> Result<Self> {
-        let created = File::create_new(path).and_then(|file| preallocate(&file, len).map(|()| file));
+        Self::open(path, name, len, File::options().create_new(true))
+    }
+
+    /// For a file that may be there already, and that other processes write other parts of.
+    pub fn shared(path: &Path, name: String, len: u64) -> Result<Self> {
+        Self::open(path, name, len, File::options().create(true).truncate(false))
+    }
+
+    fn open(path: &Path, name: String, len: u64, options: &mut OpenOptions) -> Result<Self> {
+        let opened = disk::change(path, |path| options.write(true).open(path));
+        let created = opened.and_then(|file| disk::change(path, |_| preallocate(&file, len)).map(|()| file));
         let buffered = created.map_err(|cause| Error::io(&format!("write {len} bytes"), &name, cause))?;
         let direct = (len >= SMALLEST_DIRECT_FILE).then(|| open_direct(path)).flatten();
-        Ok(Self { name, buffered, direct, direct_refused: AtomicBool::new(false) })
+        Ok(Self { name, path: path.to_owned(), buffered, direct, direct_refused: AtomicBool::new(false) })
     }
 
     fn write(&self, block: &[u8], offset: u64) -> io::Result<()> {
@@ -61,11 +73,11 @@ impl LocalSink {
 
 impl Sink for LocalSink {
     fn write_at(&self, block: &[u8], offset: u64) -> Result<()> {
-        self.write(block, offset).map_err(|cause| Error::io("write", &self.name, cause))
+        disk::change(&self.path, |_| self.write(block, offset)).map_err(|cause| Error::io("write", &self.name, cause))
     }
 
     fn finish(&self) -> Result<()> {
-        self.buffered.sync_all().map_err(|cause| Error::io("flush", &self.name, cause))
+        disk::sync_file(&self.buffered, &self.path).map_err(|cause| Error::io("flush", &self.name, cause))
     }
 }
 

@@ -13,6 +13,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::disk::{self, sync_folder};
+
 /// The Trainer deletes whatever matches `checkpoint-*`, so the name holds nothing of the destination's.
 const PREFIX: &str = ".unshard-";
 
@@ -30,14 +32,14 @@ impl Staging {
         // Another run's sweep can take the folder between its creation and its locking.
         for _ in 0..100 {
             let folder = parent.join(format!("{PREFIX}{:016x}", RandomState::new().hash_one(std::process::id())));
-            fs::create_dir(&folder)?;
+            disk::change(&folder, fs::create_dir)?;
             match open_lock(&folder) {
                 // Where the file system has no locks, sweeps cannot take one either, and leave the folder alone.
                 Ok(lock) if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && folder.exists() => {
                     return Ok(Self { folder, _lock: lock });
                 }
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                    let _ = fs::remove_dir_all(&folder);
+                    let _ = disk::change(&folder, fs::remove_dir_all);
                     return Err(cause);
                 }
                 _ => {}
@@ -67,26 +69,26 @@ impl Staging {
     /// Moves `current` in here. It goes back if nothing has taken its name when this folder is cleared.
     pub fn set_aside(&self, current: &Path) -> io::Result<()> {
         let old = self.folder.join("old");
-        fs::create_dir(&old)?;
+        disk::change(&old, fs::create_dir)?;
         sync_folder(&self.folder)?;
-        fs::rename(current, old.join(current.file_name().unwrap_or_default()))
+        disk::rename(current, &old.join(current.file_name().unwrap_or_default()))
     }
 
     /// Moves `names`, in order, from the new output into the folder that holds this one. Unless all of them get
     /// there, they are removed when this folder is cleared.
     pub fn move_out(&self, names: &[&str]) -> io::Result<()> {
         let journal = self.folder.join("moved");
-        fs::write(&journal, names.join("\n"))?;
-        File::open(&journal)?.sync_all()?;
+        disk::change(&journal, |path| fs::write(path, names.join("\n")))?;
+        disk::sync_file(&File::open(&journal)?, &journal)?;
         sync_folder(&self.folder)?;
         for (index, name) in names.iter().enumerate() {
             if index + 1 == names.len() {
                 sync_folder(self.parent())?;
             }
-            super::commit::rename_to_new_name(&self.new_output().join(name), &self.parent().join(name))?;
+            disk::rename_to_new_name(&self.new_output().join(name), &self.parent().join(name))?;
         }
         sync_folder(self.parent())?;
-        fs::remove_file(journal)
+        disk::change(&journal, fs::remove_file)
     }
 
     fn parent(&self) -> &Path {
@@ -98,7 +100,7 @@ impl Staging {
             let old = old?;
             let home = self.parent().join(old.file_name());
             if home.symlink_metadata().is_err() {
-                fs::rename(old.path(), home)?;
+                disk::rename(&old.path(), &home)?;
             }
         }
         let journal = fs::read_to_string(self.folder.join("moved")).unwrap_or_default();
@@ -106,9 +108,9 @@ impl Staging {
         if names().any(|name| self.new_output().join(name).exists()) {
             for name in names().filter(|name| !self.new_output().join(name).exists()) {
                 let moved = self.parent().join(name);
-                let _ = fs::remove_file(&moved).or_else(|_| fs::remove_dir_all(&moved));
+                let _ = disk::change(&moved, fs::remove_file).or_else(|_| disk::change(&moved, fs::remove_dir_all));
             }
-            fs::remove_file(self.folder.join("moved"))?;
+            disk::change(&self.folder.join("moved"), fs::remove_file)?;
         }
         Ok(())
     }
@@ -117,21 +119,13 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         if self.undo_half_a_commit().is_ok() {
-            let _ = fs::remove_dir_all(&self.folder);
+            let _ = disk::change(&self.folder, fs::remove_dir_all);
         }
     }
 }
 
 fn open_lock(folder: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(false).open(folder.join("lock"))
-}
-
-pub fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder)?.sync_all() {
-        // Some network and FUSE file systems cannot flush a folder, and need not.
-        Err(cause) if matches!(cause.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),
-        result => result,
-    }
+    disk::change(&folder.join("lock"), |path| File::options().write(true).create(true).truncate(false).open(path))
 }
 
 #[cfg(test)]
