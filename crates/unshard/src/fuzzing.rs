@@ -1,0 +1,125 @@
+//! The fuzz targets. Each must return, whatever its input. `fuzz/` drives them by coverage, and the tests here with
+//! seeded changes to the fixtures.
+
+use std::ops::ControlFlow;
+use std::path::{Component, Path};
+
+use crate::checkpoint::{Tensor, Value};
+use crate::containers::pickle::{Imports, Interpreter, Stream};
+use crate::containers::torch::TorchFile;
+use crate::containers::{self, sniff};
+use crate::storage::Extent;
+use crate::{ConvertOptions, Target, engine};
+
+/// Comes before each file's name, in the input of [`folder`].
+const NEXT_FILE: &[u8] = b"\n@@file ";
+
+fn file(bytes: &[u8]) -> Extent {
+    Extent::in_memory("input", bytes.to_vec())
+}
+
+fn read_ends(tensor: &Tensor) {
+    let (count, some) = (tensor.count(), tensor.count().min(300));
+    for range in [0..some, count - some..count] {
+        let _ = engine::read("", tensor, range);
+    }
+}
+
+fn read_tensors(value: &Value) {
+    value.as_tensor().into_iter().for_each(read_ends);
+    value.items().iter().for_each(read_tensors);
+    value.as_entries().unwrap_or_default().iter().for_each(|(_, value)| read_tensors(value));
+}
+
+/// The pickle machine, and the trees made from its graph.
+pub fn pickle(bytes: &[u8]) {
+    if let Ok(pickle) = Stream::new(file(bytes)).next_pickle() {
+        let _ = Interpreter::new(&pickle, ()).value(pickle.root());
+    }
+}
+
+/// torch's zip and its older stream, down to the values of their tensors.
+pub fn torch(bytes: &[u8]) {
+    let file = file(bytes);
+    let _ = sniff(&file).and_then(|container| containers::torch::imports(&file, container, &mut Imports::default()));
+    let _ = TorchFile::open(file).and_then(|file| file.value()).inspect(read_tensors);
+}
+
+/// A safetensors file, down to the values of its tensors.
+pub fn safetensors(bytes: &[u8]) {
+    let _ = containers::safetensors::read(&file(bytes)).inspect(|file| file.tensors.values().for_each(read_ends));
+}
+
+/// JSON, which must also survive being written again.
+pub fn json(bytes: &[u8]) {
+    if let Ok(value) = containers::json::parse(&String::from_utf8_lossy(bytes)) {
+        let text = containers::json::to_text(&value);
+        assert_eq!(containers::json::to_text(&containers::json::parse(&text).expect("our own JSON")), text);
+    }
+}
+
+/// Every reader, through a folder of the files that are packed in `bytes`.
+pub fn folder(mut bytes: &[u8]) {
+    let root = tempfile::tempdir().expect("a temporary folder");
+    let source = root.path().join("source");
+    while !bytes.is_empty() {
+        let end = bytes.windows(NEXT_FILE.len()).position(|window| window == NEXT_FILE).unwrap_or(bytes.len());
+        let mut parts = bytes[..end].splitn(2, |&byte| byte == b'\n');
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default());
+        if Path::new(&*name).components().all(|part| matches!(part, Component::Normal(_))) {
+            let path = source.join(&*name);
+            let _ = std::fs::create_dir_all(path.parent().unwrap_or(&source));
+            let _ = std::fs::write(path, parts.next().unwrap_or_default());
+        }
+        bytes = bytes.get(end + NEXT_FILE.len()..).unwrap_or_default();
+    }
+    // A view may be gigabytes larger than its storage, which is slow to read and no fault.
+    let if_small = |progress: crate::Progress| if progress.total < 1 << 24 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    let _ = crate::verify(&source, &Default::default(), if_small);
+    let to = Some([Target::Hf, Target::Torch][source.read_dir().map_or(0, Iterator::count) % 2]);
+    let _ = crate::convert(&source, root.path().join("out"), &ConvertOptions { to, dry_run: true, ..Default::default() });
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    /// Each edit overwrites, inserts or removes a byte.
+    fn edited(fixture: &str, edits: &[(Index, u8, u8)]) -> Vec<u8> {
+        let mut bytes = std::fs::read(format!("{}/../../tests/fixtures/pytorch/{fixture}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        for &(ref index, byte, kind) in edits {
+            let at = index.index(bytes.len());
+            match kind {
+                0 => bytes.insert(at, byte),
+                1 => drop(bytes.remove(at)),
+                _ => bytes[at] = byte,
+            }
+        }
+        bytes
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn no_parser_panics(edits in prop::collection::vec((any::<Index>(), any::<u8>(), 0..8u8), 1..4)) {
+            super::pickle(&edited("dcp-single-process/ckpt/.metadata", &edits));
+            super::torch(&edited("torch-no-crc/ckpt/model.pt", &edits));
+            super::torch(&edited("torch-legacy/ckpt/model.pt", &edits));
+            super::safetensors(&edited("hf-single/ckpt/model.safetensors", &edits));
+            super::json(&edited("hf-single/ckpt/config.json", &edits));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+
+        #[test]
+        fn no_folder_panics(edits in prop::collection::vec((any::<Index>(), any::<u8>(), 2..8u8), 1..3)) {
+            let metadata = edited("dcp-single-process/ckpt/.metadata", &edits);
+            let data = edited("dcp-single-process/ckpt/__0_0.distcp", &[]);
+            super::folder(&[b".metadata\n", &metadata[..], super::NEXT_FILE, b"__0_0.distcp\n", &data].concat());
+        }
+    }
+}
