@@ -55,11 +55,13 @@ pub struct Encoding {
     pub big_endian: bool,
     pub negated: bool,
     pub conjugated: bool,
+    /// A factor that the stored floats are multiplied by, in fp32.
+    pub scale: Option<f32>,
 }
 
 impl From<Dtype> for Encoding {
     fn from(dtype: Dtype) -> Self {
-        Self { dtype, big_endian: false, negated: false, conjugated: false }
+        Self { dtype, big_endian: false, negated: false, conjugated: false, scale: None }
     }
 }
 

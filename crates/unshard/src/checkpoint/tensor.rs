@@ -1,9 +1,12 @@
 //! A tensor is a dtype, a shape, and pieces that say where its elements are stored. It holds no data: slicing,
 //! joining and casting only rewrite the description.
 
+mod views;
+
 use std::ops::Range;
 use std::sync::Arc;
 
+use self::views::Scaled;
 use super::region::{check_tiling, checked_count, position_of, row_major_strides};
 use super::{Dims, Dtype, Encoding, Entry, Lazy, Region, Run, Source, Span, Stripes, Value};
 use crate::storage::Extent;
@@ -41,6 +44,7 @@ struct Parts {
     replicas: Vec<[Tensor; 2]>,
     /// What this is, if it is a kind whose values cannot be read ("a sparse tensor").
     opaque: Option<Arc<str>>,
+    scaled: Option<Box<Scaled>>,
 }
 
 impl Tensor {
@@ -54,6 +58,7 @@ impl Tensor {
             pieces,
             replicas: Vec::new(),
             opaque: None,
+            scaled: None,
         }))
     }
 
@@ -119,6 +124,7 @@ impl Tensor {
             pieces: Vec::new(),
             replicas: Vec::new(),
             opaque,
+            scaled: None,
         })))
     }
 
@@ -256,7 +262,7 @@ impl Tensor {
         if dtype == self.dtype() || !self.dtype().is_float() || !dtype.is_wide_float() {
             return self.clone();
         }
-        Self(Arc::new(Parts { dtype, cast_from: self.dtype(), ..Parts::clone(&self.0) }))
+        Self(Arc::new(Parts { dtype, cast_from: self.dtype(), scaled: None, ..Parts::clone(&self.0) }))
     }
 
     /// The part whose index along `dim` is in `range`.

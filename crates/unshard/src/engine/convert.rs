@@ -22,7 +22,8 @@ pub struct Conversion {
 
 impl Conversion {
     pub fn new(from: Encoding, through: Dtype, to: Dtype) -> Self {
-        Self { from, through: Some(through).filter(|&dtype| dtype != from.dtype && dtype != to), to }
+        let decoded = if from.scale.is_some() { Dtype::F32 } else { from.dtype };
+        Self { from, through: Some(through).filter(|&dtype| dtype != decoded && dtype != to), to }
     }
 
     pub fn source_size(&self) -> usize {
@@ -74,6 +75,9 @@ impl Conversion {
         if self.from == plain.into() && self.through.is_none() {
             return cast(plain, source, self.to, out);
         }
+        if let Some(scale) = self.from.scale {
+            return self.dequantise(source, scale, out);
+        }
         let (mut fixed, mut rounded) = ([0; BATCH * WIDEST], [0; BATCH * WIDEST]);
         for (source, out) in source.chunks(BATCH * plain.size()).zip(out.chunks_mut(BATCH * self.to.size())) {
             let fixed = &mut fixed[..source.len()];
@@ -83,6 +87,21 @@ impl Conversion {
             let rounded = &mut rounded[..source.len() / plain.size() * through.size()];
             cast(plain, fixed, through, rounded)?;
             cast(through, rounded, self.to, out)?;
+        }
+        Ok(())
+    }
+
+    fn dequantise(&self, source: &[u8], scale: f32, out: &mut [u8]) -> Result<(), Overflow> {
+        let (codes, mut wide, mut scaled) = (Encoding { scale: None, ..self.from }, [0; BATCH * 4], [0; BATCH * 4]);
+        let widen = Self::new(codes, codes.dtype, Dtype::F32);
+        let round = Self { from: Dtype::F32.into(), ..*self };
+        for (source, out) in source.chunks(BATCH * codes.dtype.size()).zip(out.chunks_mut(BATCH * self.to.size())) {
+            let len = source.len() / codes.dtype.size() * 4;
+            widen.run(source, &mut wide[..len])?;
+            if kernels::multiply(Level::best(), &wide[..len], scale, &mut scaled[..len]) {
+                return Err(Overflow);
+            }
+            round.run(&scaled[..len], out)?;
         }
         Ok(())
     }

@@ -133,6 +133,14 @@ pub fn f64_to_odd_f32(level: Level, source: &[u8], out: &mut [u8]) {
     });
 }
 
+/// Multiplies fp32 values by `factor`. Returns whether a finite value became infinite.
+pub fn multiply(level: Level, source: &[u8], factor: f32, out: &mut [u8]) -> bool {
+    level.map(source, out, |bytes| {
+        let value = f32::from_le_bytes(bytes);
+        ((value * factor).to_le_bytes(), value.is_finite() & (value * factor).is_infinite())
+    })
+}
+
 #[inline(always)]
 fn to_bf16(bits: u32) -> u16 {
     // Adding just under a half, and one more if the last kept bit is odd, sends ties to even.

@@ -1,5 +1,7 @@
 //! What torch's `_rebuild_*` calls would give, without calling them.
 
+mod scaled;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -67,6 +69,9 @@ impl Rules for TensorRules<'_> {
     }
 
     fn call(&mut self, object: Object) -> Result<Value> {
+        if scaled::is_scaled(&object) {
+            return scaled::dequantise(object).map(Value::Tensor);
+        }
         match rebuild(&object.class, &object.args)? {
             Some(_) if self.tensors >= limits::TENSORS => {
                 Err(Error::limit("the file is over the limit of 10 million tensors"))

@@ -8,11 +8,12 @@ pub mod write;
 
 pub use items::PickledItems;
 
-use super::{Reading, nested, numbers_in, torch};
+use indexmap::IndexMap;
+
+use super::{Listing, Reading, nested, numbers_in, torch};
+use crate::Result;
 use crate::checkpoint::{Checkpoint, Value};
-use crate::containers::json;
 use crate::storage::Place;
-use crate::{Error, Result};
 
 const MODEL_FOLDER: &str = "pytorch_model_fsdp_0";
 const OPTIMIZER_FOLDER: &str = "optimizer_0";
@@ -73,6 +74,13 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
+/// Each key with its value, for formats that keep flat keys of their own in a DCP folder; and the files.
+pub fn read_keys(folder: &Place, listing: &Listing) -> Result<(IndexMap<String, Value>, Vec<Place>)> {
+    let index = metadata::read(folder, listing)?;
+    let (values, data_files) = items::load(folder, listing, &index)?;
+    Ok((index.keys.into_keys().zip(values).collect(), [index.files, data_files].concat()))
+}
+
 impl Saved {
     fn add(&mut self, other: &Value, files: Vec<Place>) {
         let is_new = |(key, _): &(&str, &Value)| self.value.get(key).is_none();
@@ -84,14 +92,6 @@ impl Saved {
 
 fn read_folder(folder: &Place, reading: &Reading) -> Result<Saved> {
     let listing = reading.list(folder)?;
-    if let Some(marker) = listing
-        .get("metadata.json")
-        .filter(|place| json::read(place).is_ok_and(|m| !m.get("sharded_backend").is_none()))
-    {
-        return Err(Error::unsupported("Megatron checkpoints are not supported")
-            .at(marker)
-            .hint("use Megatron's own converter"));
-    }
     if listing.keys().any(|name| pieces::rank_of(name).is_some())
         && !listing.keys().any(|name| metadata::is_metadata(name))
     {

@@ -1,6 +1,8 @@
 //! Stages 1 and 2, and BF16_Optimizer. A group's parameters lie end to end in one flat buffer, which is padded to a
 //! multiple of twice the rank count and cut into equal partitions, straight through parameters.
 
+mod fp8;
+
 use std::ops::Range;
 
 use indexmap::IndexMap;
@@ -178,12 +180,16 @@ pub fn add(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shards, read
                 }
             };
             let mut flat = Flat::new(group, ranks.clone(), params);
+            if matches!(&flat.params[..], [(only, _)] if fp8::is_dummy(checkpoint, shards, &only.name)) {
+                continue;
+            }
             let order = optimizer_order(&flat, is_round_robin)?;
             experts::number_globally(checkpoint, &mut flat, expert_rank, holders.len())?;
             add_flat(checkpoint, &mut optimizer, &flat, &order)?;
             flats.push(flat);
         }
     }
+    fp8::add(checkpoint, &mut optimizer, shards)?;
     checkpoint.optimizer = Some(optimizer);
     if reading.checks_values {
         agreement::check(checkpoint, model, &flats, reading)?;

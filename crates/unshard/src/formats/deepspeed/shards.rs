@@ -48,7 +48,6 @@ impl Shard {
     fn refuse_unsupported(&self) -> Result<()> {
         let features = [
             ("ds_zero_partition_groups", "AutoEP"),
-            ("single_partition_of_fp8_groups", "MS-AMP"),
             ("local_sub_partitions_of_fp32_groups", "the sub-partitions of the first ZeRO-1"),
         ];
         if let Some((_, what)) = features.iter().find(|(key, _)| !self.value.get(key).is_none()) {
@@ -94,8 +93,15 @@ impl Shard {
         if let Some(elastic) = self.inner().as_items() {
             return elastic.get(flat).unwrap_or(&Value::None);
         }
-        let first_of_group = || self.groups().get(flat)?.get("params").at(0).as_u64();
-        let number = if self.is_stage3() { Some(flat as u64) } else { first_of_group() };
+        if self.is_stage3() { self.numbered_state(Some(flat as u64)) } else { self.state_of(flat, 0) }
+    }
+
+    /// The slots of the parameter at `position` in a group of the wrapped optimizer.
+    pub fn state_of(&self, group: usize, position: usize) -> &Value {
+        self.numbered_state(self.groups().get(group).and_then(|group| group.get("params").at(position).as_u64()))
+    }
+
+    fn numbered_state(&self, number: Option<u64>) -> &Value {
         let states = self.inner().get("state").as_entries().unwrap_or_default();
         states
             .iter()

@@ -1,11 +1,15 @@
 //! Hugging Face folders, and plain safetensors files.
 
 mod adapter;
+mod architectures;
 mod config;
+mod from_args;
 mod optimizer;
+mod publish;
 mod read;
 mod shards;
 mod side_files;
+mod sizes;
 mod write;
 
 pub use adapter::{extract as extract_adapter, is_adapter};

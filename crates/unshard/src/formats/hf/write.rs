@@ -1,7 +1,7 @@
 //! The targets `hf` and `safetensors`, and the output of `zero-to-fp32`. Each writes `Weight::stored`.
 
 use super::side_files::SideFolders;
-use super::{adapter, config, optimizer, shards};
+use super::{adapter, config, optimizer, publish, shards};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, FileLayout, Layout};
 use crate::containers::json;
@@ -52,6 +52,9 @@ pub fn model_folder(
     let is_adapter = adapter::is_adapter(checkpoint);
     let config_name = if is_adapter { "adapter_config.json" } else { "config.json" };
     let mut config = side.config(config_name)?;
+    if !is_adapter {
+        config = publish::apply(checkpoint, config)?;
+    }
     if config.is_none() {
         let how = "pass a folder that has it to --config";
         output

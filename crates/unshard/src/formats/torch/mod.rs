@@ -84,7 +84,10 @@ fn refuse_fragments(file: &Place, value: &Value) -> Result<()> {
             "put it back in its tag folder under its own name, and pass that folder",
         )
     } else if !value.get("checkpoint_version").is_none() && !value.get("args").is_none() {
-        ("a Megatron checkpoint", "use Megatron's own converter")
+        (
+            "a Megatron model file outside its folder",
+            "put it back as mp_rank_*/model_optim_rng.pt, and pass the folder above",
+        )
     } else if super::numbers_in::<1>(&file.name(), "consolidated.#.pth").is_some()
         && file.parent().join("consolidated.01.pth").is_file()
     {

@@ -1,0 +1,270 @@
+//! Gives tensors the names and shapes that their model is published with.
+
+use std::collections::{HashMap, HashSet};
+
+use super::architectures::{ARCHITECTURES, Architecture, Row};
+use super::from_args::{self, OWN_NAMES};
+use super::sizes::{Sizes, cut_mlp};
+use crate::checkpoint::{Checkpoint, Naming, Tensor, Value, Weight};
+use crate::error::listing;
+use crate::formats::megatron::{self, Part};
+use crate::{Error, Result};
+
+/// Settings that change the output and no shape.
+const BEHAVIOUR: [&str; 6] = [
+    "rope_theta",
+    "rms_norm_eps",
+    "layer_norm_epsilon",
+    "activation_function",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+];
+/// The modules of transformers 5's fused experts, and Megatron's that the tables know them by.
+const FUSED: [(&str, &str); 2] =
+    [("mlp.experts.gate_up_proj", "mlp.experts.linear_fc1"), ("mlp.experts.down_proj", "mlp.experts.linear_fc2")];
+/// Bounds the work that the shape of an empty tensor can ask for.
+const MOST_EXPERTS: u64 = 1 << 16;
+
+/// Maps the names where they differ from the published ones. Returns the config to write.
+pub fn apply(checkpoint: &mut Checkpoint, config: Option<Value>) -> Result<Option<Value>> {
+    // Other formats keep the state and the names of a Megatron run that was converted to them.
+    let has_own_names =
+        || checkpoint.weights.keys().any(|name| Part::of(name).role == "self_attention.linear_qkv.weight");
+    if checkpoint.origin.format == megatron::FORMAT
+        || checkpoint.origin.format == "unshard"
+            && checkpoint.state.contains_key("checkpoint_version")
+            && has_own_names()
+    {
+        let place = checkpoint.origin.place.as_ref().map(ToString::to_string).unwrap_or_default();
+        return from_megatron(checkpoint, config).map(Some).map_err(|error| error.at(place));
+    }
+    unfuse_experts(checkpoint, config.as_ref().unwrap_or(&Value::None))?;
+    Ok(config)
+}
+
+/// Replaces each weight with the tensors that `parts` makes of it, and its optimizer slots likewise.
+fn split_each(
+    checkpoint: &mut Checkpoint,
+    parts: impl Fn(&str, &Tensor) -> Result<Vec<(String, Tensor)>>,
+) -> Result<()> {
+    let old = std::mem::take(&mut checkpoint.weights);
+    let mut new_names: HashMap<&str, Vec<String>> = HashMap::new();
+    for (name, weight) in &old {
+        let owner = weight.tied_to.as_ref().map(|owner| parts(owner, &weight.stored)).transpose()?.unwrap_or_default();
+        for (index, (new, stored)) in parts(name, &weight.stored)?.into_iter().enumerate() {
+            let part = Weight {
+                tied_to: owner.get(index).map(|(owner, _)| owner.clone()),
+                ..Weight::new(stored, weight.role)
+            };
+            if checkpoint.weights.insert(new.clone(), part).is_some() {
+                return Err(Error::invalid(format_args!("`{name}` and another tensor would both be named `{new}`"))
+                    .hint("leave one out with --exclude"));
+            }
+            new_names.entry(name).or_default().push(new);
+        }
+    }
+    let Some(optimizer) = checkpoint.optimizer.as_mut().filter(|optimizer| optimizer.naming != Naming::Numbered) else {
+        return Ok(());
+    };
+    let names_of = |name: &String| new_names.get(&**name).cloned().unwrap_or_else(|| vec![name.clone()]);
+    optimizer.groups.iter_mut().for_each(|group| group.params = group.params.iter().flat_map(names_of).collect());
+    for (name, slots) in std::mem::take(&mut optimizer.state) {
+        let names = names_of(&name);
+        for (slot, value) in slots {
+            let values: Vec<Value> = match (&value, old.get(&name)) {
+                (Value::Tensor(tensor), Some(weight)) if tensor.shape() == weight.stored.shape() => {
+                    parts(&name, tensor)?.into_iter().map(|(_, part)| part.into()).collect()
+                }
+                (Value::Tensor(tensor), _) if tensor.count() > 1 && names.len() > 1 => {
+                    return Err(Error::unsupported(format_args!(
+                        "the optimizer's slot `{slot}` cannot be split with its weight"
+                    ))
+                    .about(name)
+                    .hint("leave out --optimizer, or keep the tensors whole with --to safetensors"));
+                }
+                _ => vec![value; names.len()],
+            };
+            for (new, value) in names.iter().zip(values) {
+                optimizer.state.entry(new.clone()).or_default().insert(slot.clone(), value);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// transformers 5 trains all experts of a layer as two tensors, and publishes them one by one.
+fn unfuse_experts(checkpoint: &mut Checkpoint, config: &Value) -> Result<()> {
+    let is_fused = |(name, weight): (&String, &Weight)| name.ends_with(FUSED[0].0) && weight.stored.shape().len() == 3;
+    let has_fused = checkpoint.weights.iter().any(is_fused);
+    if has_fused && config.is_none() {
+        let why = "the experts stay fused, as only a config tells how they are published; pass a folder that has it to --config";
+        checkpoint.warnings.push(why.to_owned());
+    }
+    // Quantized experts have scales beside them, which are not in the tables.
+    let architecture = config.get("model_type").as_str().and_then(Architecture::of_experts);
+    let Some(architecture) = architecture.filter(|_| has_fused && config.get("quantization_config").is_none()) else {
+        return Ok(());
+    };
+    split_each(checkpoint, |name, tensor| {
+        if let Some((layer, row)) = name.strip_suffix("mlp.gate.weight").zip(architecture.rows("mlp.router").next()) {
+            return Ok(vec![(format!("{layer}{}.weight", row.1), tensor.clone())]);
+        }
+        let fused = FUSED.iter().find_map(|(ending, module)| Some((name.strip_suffix(ending)?, *module)));
+        let (Some((layer, module)), &[experts @ 1..=MOST_EXPERTS, _, _]) = (fused, tensor.shape()) else {
+            return Ok(vec![(name.to_owned(), tensor.clone())]);
+        };
+        let part = |expert: u64, &(_, published, cut, _): &Row| {
+            let part = cut_mlp(cut, &tensor.select(expert)?).map_err(|error| error.about(name))?;
+            Ok((format!("{layer}{}.weight", published.replace('#', &expert.to_string())), part))
+        };
+        (0..experts).flat_map(|expert| architecture.rows(module).map(move |row| part(expert, row))).collect()
+    })
+}
+
+/// Megatron's module, and whether this is its bias.
+fn module_of(part: &Part) -> (&str, bool) {
+    let weight = || (part.role.strip_suffix(".weight").unwrap_or(&part.role), false);
+    part.role.strip_suffix(".bias").map_or_else(weight, |module| (module, true))
+}
+
+fn misfit(what: impl std::fmt::Display) -> Error {
+    Error::invalid(format_args!("the config does not fit the checkpoint: {what}"))
+        .hint(format_args!("pass the folder of the model that this run trained to --config; or {OWN_NAMES}"))
+}
+
+/// The user's config, checked against the saved arguments, or else one made from those.
+fn choose_config(checkpoint: &mut Checkpoint, given: Option<Value>, parts: &[Part]) -> Result<Value> {
+    let embedding = checkpoint.weights.values().zip(parts).find(|(_, part)| part.is_embedding());
+    let rows = embedding.and_then(|(weight, _)| weight.stored.shape().first().copied());
+    let has_window = given.as_ref().is_some_and(|config| !config.get("sliding_window").is_none());
+    let args = checkpoint.state.get("args").filter(|args| !args.get("num_attention_heads").is_none());
+    let (given, own) = match (given, args.map(|args| from_args::config(args, parts, rows, has_window)).transpose()?) {
+        (Some(given), Some(own)) => (given, own),
+        (Some(only), None) | (None, Some(only)) => return Ok(only),
+        (None, None) => {
+            return Err(Error::incomplete("the checkpoint has no `args`, so nothing says which model it is")
+                .hint(format_args!("pass a folder with the model's config.json to --config; or {OWN_NAMES}")));
+        }
+    };
+    let heads = |config| Sizes::of(config, false).ok().map(|sizes| sizes.heads);
+    if let Some((ours, theirs)) = heads(&own).zip(heads(&given)).filter(|(ours, theirs)| ours != theirs) {
+        return Err(misfit("it has another number of attention heads").compare(ours, theirs));
+    }
+    // transformers 5 moved the rotary settings into a dict of their own.
+    let rope = given.get("rope_parameters");
+    let number = |value: &Value| value.to_string().parse::<f64>().map_err(|_| value.to_string());
+    for key in BEHAVIOUR {
+        let (ours, theirs) = (own.get(key), if given.get(key).is_none() { rope.get(key) } else { given.get(key) });
+        if !ours.is_none() && !theirs.is_none() && number(ours) != number(theirs) {
+            checkpoint.warnings.push(format!("the config has {key} = {theirs}, but the run used {ours}"));
+        }
+    }
+    let is_scaled = !given.get("rope_scaling").is_none() || !rope.get("factor").is_none();
+    if !own.get("rope_scaling").is_none() && !is_scaled {
+        checkpoint.warnings.push("the run scaled its rotary embeddings, and the config does not".to_owned());
+    }
+    Ok(given)
+}
+
+fn from_megatron(checkpoint: &mut Checkpoint, given: Option<Value>) -> Result<Value> {
+    // transformers computes the rotary frequencies itself.
+    checkpoint.weights.retain(|name, _| !name.ends_with(".inv_freq"));
+    let parts: Vec<Part> = checkpoint.weights.keys().map(|name| Part::of(name)).collect();
+    let mut config = choose_config(checkpoint, given, &parts)?;
+    let model_type = config.get("model_type").to_string();
+    let architecture = Architecture::of(&model_type).ok_or_else(|| {
+        Error::unsupported("there is no table for the config's `model_type`")
+            .compare(listing(ARCHITECTURES.iter().map(|known| known.model_type)), &model_type)
+            .hint(OWN_NAMES)
+    })?;
+    let rows_of = |part: &Part| {
+        let (module, is_bias) = module_of(part);
+        let has_place = part.stack.is_empty() && module.starts_with("mlp.experts.") == part.expert.is_some();
+        architecture.rows(module).filter(|row| has_place && (!is_bias || row.3.is_in(&config))).collect::<Vec<_>>()
+    };
+    let unmapped = checkpoint.weights.keys().zip(&parts).filter(|(_, part)| rows_of(part).is_empty());
+    if unmapped.clone().next().is_some() {
+        let names = listing(unmapped.map(|(name, _)| format!("`{name}`")));
+        return Err(Error::unsupported(format_args!("a {model_type} model has no place for {names}"))
+            .hint(format_args!("{OWN_NAMES}; or leave these out with --exclude")));
+    }
+    let sizes = Sizes::of(&config, architecture.is_gpt2())?;
+    check_fit(checkpoint, &parts, architecture, &config, &sizes)?;
+
+    split_each(checkpoint, |name, tensor| {
+        let part = Part::of(name);
+        let layers = if architecture.is_gpt2() { "transformer.h" } else { "model.layers" };
+        let prefix = part.layer.map_or_else(String::new, |layer| format!("{layers}.{layer}."));
+        let leaf = if module_of(&part).1 { "bias" } else { "weight" };
+        let publish = |&(_, published, cut, _): &Row| {
+            let mut rows = sizes.cut(cut, tensor).map_err(|error| error.about(name))?;
+            if architecture.is_gpt2() && part.layer.is_some() && rows.shape().len() == 2 {
+                rows = rows.transpose(0, 1)?;
+            }
+            Ok((format!("{prefix}{}.{leaf}", published.replace('#', &part.expert.unwrap_or(0).to_string())), rows))
+        };
+        rows_of(&part).into_iter().map(publish).collect()
+    })?;
+
+    // What the config says of the tie must not cost the model its output layer.
+    let is_tied = config.get("tie_word_embeddings").as_bool().unwrap_or(architecture.is_gpt2());
+    let has_own_head = checkpoint.weights.get("lm_head.weight").map(|head| head.tied_to.is_none());
+    let embedding =
+        architecture.rows("word_embeddings").map(|row| format!("{}.weight", row.1)).next().unwrap_or_default();
+    let was_untied = checkpoint
+        .state
+        .get("args")
+        .is_some_and(|args| args.get("untie_embeddings_and_output_weights").as_bool() == Some(true));
+    match has_own_head {
+        Some(true) if is_tied => checkpoint
+            .warnings
+            .push("the output layer is not tied to the embedding; setting tie_word_embeddings to false".into()),
+        None if !was_untied => checkpoint.tie("lm_head.weight", &embedding),
+        _ => {}
+    }
+    config = config.with("tie_word_embeddings", Value::Bool(is_tied && has_own_head != Some(true)));
+    Ok(config)
+}
+
+/// transformers would fill what is missing with random values, and the cuts rely on the shapes.
+fn check_fit(
+    checkpoint: &Checkpoint,
+    parts: &[Part],
+    architecture: &Architecture,
+    config: &Value,
+    sizes: &Sizes,
+) -> Result<()> {
+    let present: HashSet<_> = parts.iter().map(|part| (part.layer, module_of(part))).collect();
+    for ((name, weight), part) in checkpoint.weights.iter().zip(parts) {
+        let ((module, is_bias), found) = (module_of(part), weight.stored.shape());
+        let mut wanted = sizes.shape(module, found.first().copied().unwrap_or(0));
+        wanted.truncate(if is_bias { 1 } else { 2 });
+        if wanted != found {
+            return Err(misfit(format_args!("`{name}` has another shape"))
+                .compare(format_args!("{wanted:?}"), format_args!("{found:?}")));
+        }
+        if part.layer >= Some(sizes.layers) || part.expert >= Some(sizes.experts) {
+            return Err(misfit(format_args!("it has too few layers or experts for `{name}`")));
+        }
+    }
+    // A selection of tensors is no whole model, and is the user's own choice.
+    let is_in_first_layer = |module| present.contains(&(Some(0), (module, false)));
+    if !is_in_first_layer("input_layernorm")
+        || !is_in_first_layer("self_attention.linear_qkv")
+        || !present.contains(&(None, ("final_layernorm", false)))
+    {
+        return Ok(());
+    }
+    for layer in 0..sizes.layers {
+        for module in architecture.modules().filter(|module| module.starts_with("self_attention.")) {
+            let has_bias = architecture.rows(module).any(|row| row.3.is_in(config));
+            if let Some(is_bias) =
+                [false, has_bias].into_iter().find(|&is_bias| !present.contains(&(Some(layer), (module, is_bias))))
+            {
+                let leaf = if is_bias { "bias" } else { "weight" };
+                return Err(misfit(format_args!("layer {layer} has no `{module}.{leaf}`")));
+            }
+        }
+    }
+    Ok(())
+}

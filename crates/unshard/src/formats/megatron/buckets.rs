@@ -1,0 +1,125 @@
+//! Where each parameter lies in a flat buffer. Only arithmetic happens here.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+/// Since Megatron-Core 0.8, each parameter starts at a multiple of this within its bucket.
+pub const ALIGNMENT: u64 = 64;
+/// Bounds the search for a bucket size that the files do not record.
+const MOST_LIMITS: usize = 5000;
+
+#[derive(Clone, Copy)]
+pub struct Item {
+    pub count: u64,
+    /// A tied embedding in a pipeline has a bucket to itself.
+    pub is_alone: bool,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Placement {
+    /// In the parameters' order, with the buckets end to end.
+    pub offsets: Vec<u64>,
+    pub buckets: Vec<u64>,
+}
+
+impl Placement {
+    pub fn len(&self) -> u64 {
+        self.buckets.iter().fold(0, |sum, &len| sum.saturating_add(len))
+    }
+}
+
+/// Megatron's walk, from the last parameter to the first. `limit` gives the length at which each bucket closes.
+pub fn bucketed(items: &[Item], alignment: u64, limit: impl Fn(usize) -> u64) -> Placement {
+    let mut placed = Placement { offsets: vec![0; items.len()], buckets: Vec::new() };
+    let (mut start, mut at) = (0u64, 0u64);
+    for (item, offset) in items.iter().zip(&mut placed.offsets).rev() {
+        at = at.next_multiple_of(alignment);
+        if item.is_alone && at > 0 {
+            placed.buckets.push(at);
+            (start, at) = (start.saturating_add(at), 0);
+        }
+        *offset = start.saturating_add(at);
+        at = (at + item.count).min(u64::MAX / 2);
+        if item.is_alone || at >= limit(placed.buckets.len()) {
+            placed.buckets.push(at);
+            (start, at) = (start.saturating_add(at), 0);
+        }
+    }
+    placed.buckets.extend((at > 0).then_some(at));
+    placed
+}
+
+/// The placements that different bucket sizes give.
+pub fn under_any_limit(items: &[Item]) -> impl Iterator<Item = Placement> {
+    // Where no parameter leaves a gap, as in most real models, buckets move nothing.
+    let has_gaps = items.iter().any(|item| !item.count.is_multiple_of(ALIGNMENT));
+    let mut limit = has_gaps.then_some(1);
+    let smaller = std::iter::from_fn(move || {
+        let now = limit?;
+        let placed = bucketed(items, ALIGNMENT, |_| now);
+        // The next limit that changes anything is just above the shortest bucket that this one closed.
+        limit = placed.buckets.iter().filter(|&&len| len >= now).min().map(|len| len + 1);
+        Some(placed)
+    });
+    [bucketed(items, ALIGNMENT, |_| u64::MAX)].into_iter().chain(smaller.take(MOST_LIMITS))
+}
+
+/// The buffer of 2023: no gaps, and padding to a multiple of the rank count.
+pub fn packed(counts: &[u64], ranks: u64) -> Placement {
+    let items: Vec<Item> = counts.iter().map(|&count| Item { count, is_alone: false }).collect();
+    let placed = bucketed(&items, 1, |_| u64::MAX);
+    Placement { buckets: vec![placed.len().next_multiple_of(ranks)], ..placed }
+}
+
+/// MS-AMP's FP8 buffer: each tensor goes whole to the rank that has least so far, the largest first. Each rank's
+/// part is a bucket, as long as the longest.
+pub fn dealt(counts: &[u64], ranks: u64) -> Placement {
+    let mut order: Vec<usize> = (0..counts.len()).collect();
+    order.sort_by_key(|&index| (Reverse(counts[index]), index as u64 % ranks));
+    let mut loads: BinaryHeap<_> = (0..ranks.min(counts.len() as u64)).map(|rank| Reverse((0u64, rank))).collect();
+    let mut places = vec![(0, 0); counts.len()];
+    for index in order {
+        if let Some(mut lightest) = loads.peek_mut() {
+            places[index] = lightest.0;
+            lightest.0.0 = lightest.0.0.saturating_add(counts[index]);
+        }
+    }
+    let longest = loads.iter().map(|load| load.0.0).max().unwrap_or(0);
+    let offsets = places.iter().map(|&(offset, rank)| rank.saturating_mul(longest).saturating_add(offset)).collect();
+    Placement { offsets, buckets: vec![longest; ranks as usize] }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_tied_embedding_and_the_limit_close_buckets() {
+        let mut items = [384, 12, 144, 288, 12, 480, 240].map(|count| Item { count, is_alone: false });
+        items[0].is_alone = true;
+        let placed = bucketed(&items, ALIGNMENT, |_| 500);
+        assert_eq!((placed.len(), placed.offsets), (1712, vec![1328, 1264, 1120, 800, 736, 256, 0]));
+    }
+
+    #[test]
+    fn equal_tensors_change_places_with_the_rank_count() {
+        let counts = [432, 144, 240, 240, 432, 144, 240, 240];
+        assert_eq!(dealt(&counts, 2).offsets, [0, 912, 432, 672, 1056, 1968, 1488, 1728]);
+        assert_eq!(dealt(&counts, 3).offsets, [0, 2016, 1200, 1536, 768, 2160, 1776, 432]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn the_search_finds_every_bucket_size(
+            items in prop::collection::vec((1..700u64, prop::bool::weighted(0.1)), 1..20),
+            limit in 1..4000u64,
+        ) {
+            let items: Vec<Item> = items.into_iter().map(|(count, is_alone)| Item { count, is_alone }).collect();
+            let real = bucketed(&items, ALIGNMENT, |_| limit);
+            prop_assert!(under_any_limit(&items).any(|found| (found.len(), &found.offsets) == (real.len(), &real.offsets)));
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Parameter groups. The distributed optimizer saves their options without their members, which follow from
+//! Megatron's rules.
+
+use super::{Param, Part, is_set};
+use crate::checkpoint::Value;
+
+/// The optimizers of a chain: a list, a dict by position, or just one.
+pub fn chain(saved: &Value) -> Vec<&Value> {
+    match saved {
+        Value::None => Vec::new(),
+        Value::List(links) => links.iter().collect(),
+        Value::Dict(links) if links.iter().all(|(key, _)| key.as_u64().is_some()) => {
+            links.iter().map(|(_, link)| link).collect()
+        }
+        only => vec![only],
+    }
+}
+
+/// The torch optimizer's state dict, which Megatron wraps unless the run is in fp32.
+pub fn inner(optimizer: &Value) -> &Value {
+    if optimizer.get("param_groups").is_none() { optimizer.get("optimizer") } else { optimizer }
+}
+
+pub fn of(optimizer: &Value) -> &[Value] {
+    inner(optimizer).get("param_groups").items()
+}
+
+pub fn are_for_experts(groups: &[Value]) -> bool {
+    !groups.is_empty() && groups.iter().all(|group| is_set(group, "is_expert_parallel"))
+}
+
+/// The position of the group that Megatron puts `param` in.
+pub fn position(param: &Param, groups: &[Value]) -> Option<usize> {
+    let part = Part::of(&param.name);
+    let is_vector = param.stored.shape().len() == 1 || part.role.ends_with("bias");
+    let misfits = |group: &Value| {
+        let has_no_decay = matches!(group.get("wd_mult"), Value::Float(0.0) | Value::Int(0));
+        [
+            is_set(group, "is_expert_parallel") != part.is_expert(),
+            has_no_decay != is_vector,
+            is_set(group, "is_decoupled_lr") != (part.is_embedding() || part.is_output()),
+        ]
+    };
+    (0..groups.len()).min_by_key(|&index| misfits(&groups[index]))
+}
+
+/// Puts `param` in its group. A rank that holds nothing of a group never counts its steps, so the highest is taken.
+pub fn assign(param: &mut Param, groups: &[Value]) {
+    let Some(position) = position(param, groups) else { return };
+    let step = groups.iter().filter_map(|group| group.get("step").as_u64()).max();
+    param.group = step.map_or_else(|| groups[position].clone(), |step| groups[position].with("step", step.into()));
+}

@@ -1,0 +1,221 @@
+//! The `mp_rank_*` folders: one for each tensor, pipeline and expert rank, each numbering its layers and experts
+//! from 0.
+
+mod model;
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::join::{self, Widths};
+use super::{Param, Part, RANK_FILES, add_common, describe, groups, rank_optimizer, withhold};
+use crate::checkpoint::{Checkpoint, Value};
+use crate::containers::torch::TorchFile;
+use crate::error::{listing, missing_ranks};
+use crate::formats::{GATHER_HINT, Listing, Reading};
+use crate::storage::Place;
+use crate::{Error, Result, parallel};
+
+pub struct Rank {
+    pub folder: String,
+    pub tensor: u64,
+    pub stage: u64,
+    pub expert: u64,
+    pub file: Place,
+    pub saved: Value,
+    /// In the order of their registration.
+    pub params: Vec<Param>,
+}
+
+/// The ranks of one save, by stage, then expert rank, then tensor rank.
+pub struct Ranks {
+    pub all: Vec<Rank>,
+    /// Every rank folder, those that hold only optimizer state included.
+    pub folders: Listing,
+    pub stages: u64,
+    widths: Widths,
+    expert_ranks: u64,
+    extra_state: Vec<(String, Value)>,
+}
+
+pub fn numbers_of(folder: &str) -> Option<Vec<u64>> {
+    let numbers = folder.strip_prefix("mp_rank_")?.split('_').map(|number| number.parse::<u32>().ok().map(u64::from));
+    numbers.collect::<Option<Vec<_>>>().filter(|numbers| numbers.len() <= 3)
+}
+
+pub fn load(file: &Place) -> Result<Value> {
+    TorchFile::open(file.open()?)?.value()
+}
+
+impl Rank {
+    pub fn args(&self) -> &Value {
+        self.saved.get("args")
+    }
+
+    fn has(&self, is_wanted: impl Fn(&Part) -> bool) -> bool {
+        self.params.iter().any(|param| is_wanted(&Part::of(&param.name)))
+    }
+
+    fn is_last_stage(&self) -> bool {
+        self.has(|part| part.role.starts_with("final_layernorm") || part.is_output())
+    }
+}
+
+impl Ranks {
+    pub fn open(folder: &Place, reading: &Reading) -> Result<Self> {
+        let mut folders = reading.list(folder)?;
+        folders.retain(|name, place| numbers_of(name).is_some() && place.is_folder());
+        let model_file = |place: &Place| RANK_FILES[..2].iter().map(|name| place.join(name)).find(Place::is_file);
+        let files: Vec<_> = folders.iter().filter_map(|(name, place)| Some((name, model_file(place)?))).collect();
+        let opened = parallel::try_map(&files, |(name, file)| {
+            let saved = load(file)?;
+            let (params, extra_state) = model::params(&saved).map_err(|error| error.at(file))?;
+            let (folder, file) = (String::clone(name), file.clone());
+            Ok((Rank { folder, tensor: 0, stage: 0, expert: 0, file, saved, params }, extra_state))
+        })?;
+        let (mut all, mut extra_state) = (Vec::new(), Vec::new());
+        for (rank, extra) in opened {
+            extra_state.extend(extra.into_iter().map(|(name, value)| (format!("{}/{name}", rank.folder), value)));
+            all.push(rank);
+        }
+        let first = all.first().ok_or_else(|| {
+            Error::incomplete("no mp_rank_* folder holds a model_optim_rng.pt or model_rng.pt").hint(GATHER_HINT)
+        })?;
+        let args = first.args().clone();
+        let size = |keys: &[&str]| keys.iter().find_map(|key| args.get(key).as_u64()).filter(|&size| size > 0);
+        let stages = size(&["pipeline_model_parallel_size"]);
+        // The second of two numbers is a stage, unless there is only one stage.
+        let is_pipeline = stages.map_or(!first.is_last_stage() || !first.has(Part::is_expert), |stages| stages > 1);
+        for rank in &mut all {
+            (rank.tensor, rank.stage, rank.expert) = match numbers_of(&rank.folder).unwrap_or_default()[..] {
+                [tensor, stage, expert] => (tensor, stage, expert),
+                [tensor, stage] if is_pipeline => (tensor, stage, 0),
+                [tensor, expert] => (tensor, 0, expert),
+                [tensor] => (tensor, 0, 0),
+                _ => (0, 0, 0),
+            };
+        }
+        all.sort_by_key(|rank| (rank.stage, rank.expert, rank.tensor));
+        let seen = |number: fn(&Rank) -> u64| all.iter().map(number).max().unwrap_or(0) + 1;
+        let dense = size(&["tensor_model_parallel_size", "model_parallel_size"]).unwrap_or(seen(|rank| rank.tensor));
+        let mut ranks = Self {
+            widths: Widths { dense, experts: size(&["expert_tensor_parallel_size"]).unwrap_or(dense) },
+            stages: stages.unwrap_or(seen(|rank| rank.stage)),
+            expert_ranks: size(&["expert_model_parallel_size"]).unwrap_or(seen(|rank| rank.expert)),
+            all,
+            folders,
+            extra_state,
+        };
+        ranks.check_complete()?;
+        ranks.check_one_save()?;
+        model::number_globally(&mut ranks.all)?;
+        Ok(ranks)
+    }
+
+    pub fn args(&self) -> &Value {
+        self.all[0].args()
+    }
+
+    fn check_complete(&self) -> Result<()> {
+        let lacks = |what: &str, missing: String| {
+            let found = listing(self.all.iter().map(|rank| &rank.folder));
+            let error = Error::incomplete(format_args!("the model file of {what} {missing} is missing"));
+            Err(error.compare("an mp_rank_* folder with one for each rank", found).hint(GATHER_HINT))
+        };
+        let mut places = HashSet::new();
+        for rank in &self.all {
+            let is_inside =
+                rank.tensor < self.widths.dense && rank.stage < self.stages && rank.expert < self.expert_ranks;
+            if !is_inside || !places.insert((rank.tensor, rank.stage, rank.expert)) {
+                let sizes = format!(
+                    "{} tensor, {} pipeline and {} expert ranks",
+                    self.widths.dense, self.stages, self.expert_ranks
+                );
+                return Err(Error::damaged(format_args!("the folder is not one of a run with {sizes}"))
+                    .at(rank.file.parent())
+                    .hint("two runs saved under one iteration; move the older run's folders away"));
+            }
+        }
+        if let Some(missing) = missing_ranks(self.all.iter().map(|rank| rank.stage), self.stages) {
+            return lacks("pipeline", missing);
+        }
+        for stage in self.all.chunk_by(|a, b| a.stage == b.stage) {
+            let within = if self.stages > 1 { format!("stage {}, ", stage[0].stage) } else { String::new() };
+            if let Some(missing) = missing_ranks(stage.iter().map(|rank| rank.tensor), self.widths.dense) {
+                return lacks(&format!("{within}tensor-parallel"), missing);
+            }
+            if let Some(missing) = missing_ranks(stage.iter().map(|rank| rank.expert), self.expert_ranks) {
+                return lacks(&format!("{within}expert-parallel"), missing);
+            }
+        }
+        let last = &self.all[self.all.len() - 1];
+        let is_numbered_by_stage = numbers_of(&last.folder).is_some_and(|numbers| numbers.len() > 1);
+        if self.args().is_none() && is_numbered_by_stage && !last.is_last_stage() {
+            return lacks("pipeline", format!("rank {}", self.stages));
+        }
+        Ok(())
+    }
+
+    fn check_one_save(&self) -> Result<()> {
+        let first = &self.all[0];
+        let iteration = |rank: &Rank| rank.saved.get("iteration").to_string();
+        if let Some(odd) = self.all.iter().find(|rank| iteration(rank) != iteration(first)) {
+            return Err(Error::damaged("the file is from another step")
+                .at(&odd.file)
+                .compare(format_args!("iteration {}, as in {}", iteration(first), first.folder), iteration(odd))
+                .hint("files of two saves are mixed; use another iteration"));
+        }
+        // Each file has the number of the process that saved it, unless one converter wrote them all.
+        let savers: BTreeMap<u64, &Rank> =
+            self.all.iter().filter_map(|rank| Some((rank.args().get("rank").as_u64()?, rank))).collect();
+        let mut stages = BTreeMap::new();
+        for (saver, rank) in savers.iter().filter(|_| savers.len() == self.all.len()) {
+            let earlier = stages.insert((rank.tensor, rank.expert), rank.stage);
+            if saver % self.widths.dense != rank.tensor || earlier > Some(rank.stage) {
+                return Err(Error::damaged("the file belongs to another rank: folders were swapped or renamed")
+                    .at(&rank.file)
+                    .compare(format_args!("the data of {}", rank.folder), format_args!("that of process {saver}"))
+                    .hint("give each folder back the name that it was saved under"));
+            }
+        }
+        Ok(())
+    }
+
+    fn join(&self, params: Vec<Vec<Param>>) -> Result<Checkpoint> {
+        let mut shares = Vec::new();
+        for (rank, params) in self.all.iter().zip(params) {
+            let params = model::as_in_one_model(params, rank, self.widths.dense, self.expert_ranks);
+            shares.push((rank.tensor, params.map_err(|error| error.at(&rank.file))?));
+        }
+        let mut whole = join::whole(shares, self.widths)?;
+        model::finish(&mut whole)?;
+        let chain = groups::chain(self.all[0].saved.get("optimizer"));
+        let groups: Vec<Value> = chain.into_iter().flat_map(groups::of).cloned().collect();
+        join::checkpoint(whole, &groups, self.args(), self.stages)
+    }
+}
+
+pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
+    let ranks = Ranks::open(folder, reading)?;
+    let trained = parallel::try_map(&ranks.all, |rank| Ok(rank_optimizer::read(rank, &ranks.folders)?.params));
+    let mut checkpoint = trained.and_then(|params| ranks.join(params)).or_else(|error| {
+        let mut checkpoint = ranks.join(ranks.all.iter().map(|rank| rank.params.clone()).collect())?;
+        withhold(&mut checkpoint, error.at(folder));
+        Ok::<_, Error>(checkpoint)
+    })?;
+    add_common(&mut checkpoint, &ranks.all[0].saved);
+    if !ranks.extra_state.is_empty() {
+        let extra = ranks.extra_state.iter().map(|(name, value)| (&**name, value.clone()));
+        checkpoint.state.insert("_extra_state".to_owned(), Value::dict(extra));
+    }
+    if ranks.args().is_none() {
+        let count = ranks.widths.dense;
+        checkpoint
+            .warnings
+            .push(format!("the files have no `args`; taking the {count} tensor-parallel ranks found for all"));
+    }
+    let sizes = [("TP", ranks.widths.dense), ("PP", ranks.stages), ("EP", ranks.expert_ranks)];
+    checkpoint.origin.description =
+        describe("mp_rank files", ranks.args(), &sizes.map(|(label, size)| (label, Some(size))));
+    let files = ranks.folders.values().flat_map(|folder| RANK_FILES.map(|name| folder.join(name)));
+    checkpoint.origin.files = files.filter(Place::is_file).collect();
+    Ok(checkpoint)
+}

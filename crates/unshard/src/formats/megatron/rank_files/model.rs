@@ -1,0 +1,169 @@
+//! One rank's model dict, and what it takes to make its tensors those of the whole model.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Rank;
+use crate::checkpoint::{Checkpoint, Tensor, Value};
+use crate::formats::megatron::names::{EXPERTS, around_number};
+use crate::formats::megatron::{Param, Part};
+use crate::formats::{GATHER_HINT, numbers_in};
+use crate::{Error, Result};
+
+const LAYERS: &str = ".layers.";
+
+fn flatten(flat: &mut Checkpoint, prefix: &str, dict: &Value) {
+    for (key, value) in dict.named() {
+        match value {
+            Value::None => {}
+            _ if key.contains("_extra_state") => drop(flat.state.insert(format!("{prefix}{key}"), value.clone())),
+            Value::Dict(_) => flatten(flat, &format!("{prefix}{key}."), value),
+            _ => flat.add_state_dict(prefix, &Value::dict([(key, value.clone())])),
+        }
+    }
+}
+
+/// Transformer Engine numbers its grouped experts at the end: `linear_fc1.weight3`.
+fn ungrouped(name: String) -> String {
+    let renamed = name.split_once(".experts.linear_").and_then(|(block, rest)| {
+        let tensor = rest.trim_end_matches(|c: char| c.is_ascii_digit());
+        let [expert] = numbers_in(&rest[tensor.len()..], "#")?;
+        Some(format!("{block}.experts{EXPERTS}{expert}.linear_{tensor}"))
+    });
+    renamed.unwrap_or(name)
+}
+
+/// The tensors of every virtual stage, and what else their dicts hold.
+pub fn params(saved: &Value) -> Result<(Vec<Param>, Vec<(String, Value)>)> {
+    let virtual_stages = (0..).map(|chunk| saved.get(&format!("model{chunk}"))).take_while(|model| !model.is_none());
+    let mut models: Vec<&Value> = virtual_stages.collect();
+    if models.is_empty() {
+        saved.get("model").require("model", "a dict", Value::as_entries)?;
+        models.push(saved.get("model"));
+    }
+    let (mut params, mut extra_state) = (Vec::new(), Vec::new());
+    for (chunk, model) in models.into_iter().enumerate() {
+        let mut flat = Checkpoint::default();
+        flatten(&mut flat, "", model);
+        params.extend(flat.weights.into_iter().map(|(name, weight)| Param::new(ungrouped(name), weight.stored, chunk)));
+        extra_state.extend(flat.state.into_iter().map(|(name, value)| (format!("{chunk}/{name}"), value)));
+    }
+    Ok((params, extra_state))
+}
+
+/// Layers run through the stages once for each virtual stage. Counting those present needs none of the many
+/// arguments that make stages uneven.
+pub fn number_globally(ranks: &mut [Rank]) -> Result<()> {
+    let mut counts: BTreeMap<(String, usize, u64), u64> = BTreeMap::new();
+    for (rank, param) in ranks.iter().flat_map(|rank| rank.params.iter().map(move |param| (rank, param))) {
+        if let Some((stack, layer, _)) = around_number(&param.name, LAYERS) {
+            let count = counts.entry((stack.to_owned(), param.chunk, rank.stage)).or_default();
+            *count = (layer + 1).max(*count);
+        }
+    }
+    let mut totals: HashMap<String, u64> = HashMap::new();
+    for ((stack, ..), count) in &mut counts {
+        let total = totals.entry(stack.clone()).or_default();
+        (*count, *total) = (*total, *total + *count);
+    }
+    let recorded = ranks[0].args().get("num_layers").as_u64();
+    if let (Some(recorded), [found]) = (recorded, &totals.values().collect::<Vec<_>>()[..])
+        && recorded > **found
+    {
+        return Err(Error::incomplete("layers are missing")
+            .compare(format_args!("{recorded} layers"), found)
+            .hint(GATHER_HINT));
+    }
+    for rank in ranks {
+        let local_experts =
+            rank.params.iter().filter_map(|param| Some(around_number(&param.name, EXPERTS)?.1 + 1)).max();
+        for param in &mut rank.params {
+            if let Some((stack, layer, rest)) = around_number(&param.name, LAYERS) {
+                let first = counts[&(stack.to_owned(), param.chunk, rank.stage)];
+                param.name = format!("{stack}{LAYERS}{}{rest}", first + layer);
+            }
+            if let Some((block, expert, rest)) = around_number(&param.name, EXPERTS) {
+                param.name = format!("{block}{EXPERTS}{}{rest}", rank.expert * local_experts.unwrap_or(0) + expert);
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Param {
+    /// Another view of the weight and of each slot that has its shape.
+    fn viewed(&self, name: String, view: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let mut viewed =
+            Self { name, stored: view(&self.stored).map_err(|error| error.about(&self.name))?, ..self.clone() };
+        for value in viewed.slots.values_mut() {
+            if let Some(slot) = value.as_tensor().filter(|slot| slot.shape() == self.stored.shape()) {
+                *value = view(slot)?.into();
+            }
+        }
+        Ok(viewed)
+    }
+}
+
+/// Undoes two older arrangements: the QKV rows before checkpoint version 2, and the first grouped experts, which
+/// are one matrix for all of a rank's.
+pub fn as_in_one_model(params: Vec<Param>, rank: &Rank, tensor_ranks: u64, expert_ranks: u64) -> Result<Vec<Param>> {
+    let version = crate::formats::scalar(rank.saved.get("checkpoint_version"))?;
+    let version = version.unwrap_or(if rank.args().is_none() { 3.0 } else { 0.0 });
+    let mut arranged = Vec::with_capacity(params.len());
+    for param in &params {
+        let grouped = param.name.rsplit_once(".experts.weight").filter(|(_, which)| matches!(*which, "1" | "2"));
+        if let Some((block, which)) = grouped {
+            let router = params.iter().find(|other| other.name == format!("{block}.router.weight"));
+            let Some(&[experts, hidden]) =
+                router.map(|router| router.stored.shape()).filter(|shape| !shape.contains(&0))
+            else {
+                return Err(Error::incomplete("these experts have no router").about(&param.name));
+            };
+            let local = experts / expert_ranks;
+            let inner = param.stored.count() / (local * hidden).max(1);
+            let shape = if which == "1" { [hidden, inner] } else { [inner, hidden] };
+            if local * hidden * inner != param.stored.count() || inner == 0 {
+                return Err(Error::damaged("its size does not fit the router's").about(&param.name));
+            }
+            for expert in 0..local {
+                let name = format!("{block}.experts{EXPERTS}{}.linear_fc{which}.weight", rank.expert * local + expert);
+                arranged.push(param.viewed(name, |all| all.window(expert * hidden * inner, &shape)?.transpose(0, 1))?);
+            }
+        } else if version < 2.0 && param.name.contains(".query_key_value.") {
+            let heads =
+                rank.args().get("num_attention_heads").require("num_attention_heads", "a count", Value::as_u64)?;
+            let heads = (heads / tensor_ranks).clamp(1, u32::MAX.into());
+            let rows = param.stored.shape().first().copied().unwrap_or(0);
+            let (size, columns) = (rows / 3 / heads, param.stored.count() / rows.max(1));
+            let (shape, dim) =
+                if version == 0.0 { ([3, heads, size, columns], 0) } else { ([heads, size, 3, columns], 1) };
+            let by_head = |old: &Tensor| old.window(0, &shape)?.transpose(dim, dim + 1)?.window(0, old.shape());
+            arranged.push(param.viewed(param.name.clone(), by_head)?);
+        } else {
+            arranged.push(param.clone());
+        }
+    }
+    Ok(arranged)
+}
+
+/// Puts the layers in order, and checks that each router has all its experts.
+pub fn finish(whole: &mut [Param]) -> Result<()> {
+    let mut experts: HashMap<(String, Option<u64>), u64> = HashMap::new();
+    for part in whole.iter().map(|param| Part::of(&param.name)) {
+        if let Some(expert) = part.expert {
+            let count = experts.entry((part.stack, part.layer)).or_default();
+            *count = (expert + 1).max(*count);
+        }
+    }
+    for param in &*whole {
+        let part = Part::of(&param.name);
+        if let ("mlp.router.weight", Some(found), [wanted, _]) =
+            (&*part.role, experts.get(&(part.stack, part.layer)), param.stored.shape())
+            && found < wanted
+        {
+            let error = Error::incomplete("the files of some of its experts are missing").about(&param.name);
+            return Err(error.compare(format_args!("{wanted} experts"), found).hint(GATHER_HINT));
+        }
+    }
+    whole.sort_by_cached_key(|param| Part::of(&param.name).place_in_model());
+    Ok(())
+}
