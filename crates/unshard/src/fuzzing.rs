@@ -74,10 +74,13 @@ pub fn folder(mut bytes: &[u8]) {
         bytes = bytes.get(end + NEXT_FILE.len()..).unwrap_or_default();
     }
     // A view may be gigabytes larger than its storage, which is slow to read and no fault.
-    let if_small = |progress: crate::Progress| if progress.total < 1 << 24 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    let if_small = |progress: crate::Progress| {
+        if progress.total < 1 << 24 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    };
     let _ = crate::verify(&source, &Default::default(), if_small);
     let to = Some([Target::Hf, Target::Torch][source.read_dir().map_or(0, Iterator::count) % 2]);
-    let _ = crate::convert(&source, root.path().join("out"), &ConvertOptions { to, dry_run: true, ..Default::default() });
+    let _ =
+        crate::convert(&source, root.path().join("out"), &ConvertOptions { to, dry_run: true, ..Default::default() });
 }
 
 #[cfg(test)]
@@ -87,7 +90,8 @@ mod tests {
 
     /// Each edit overwrites, inserts or removes a byte.
     fn edited(fixture: &str, edits: &[(Index, u8, u8)]) -> Vec<u8> {
-        let mut bytes = std::fs::read(format!("{}/../../tests/fixtures/pytorch/{fixture}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let mut bytes =
+            std::fs::read(format!("{}/../../tests/fixtures/pytorch/{fixture}", env!("CARGO_MANIFEST_DIR"))).unwrap();
         for &(ref index, byte, kind) in edits {
             let at = index.index(bytes.len());
             match kind {

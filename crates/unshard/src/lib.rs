@@ -19,6 +19,9 @@ mod containers;
 mod engine;
 mod error;
 mod formats;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod limits;
 mod ops;
 mod parallel;

@@ -42,6 +42,10 @@ pub fn open(source: &Place, reading: &Reading) -> Result<Checkpoint> {
             .at(source)
             .hint("leave --key out"));
     }
+    if checkpoint.weights.is_empty() {
+        let hint = "a save from inside ZeRO-3 or FSDP without gathering leaves such a file; convert the run's own folder instead";
+        return Err(Error::incomplete("the checkpoint holds no tensors").at(source).hint(hint));
+    }
     if checkpoint.weights.len() > limits::TENSORS {
         return Err(Error::limit("the checkpoint is over the limit of 10 million tensors").at(source));
     }
@@ -97,7 +101,18 @@ fn open_folder(folder: &Place, reading: &Reading, warnings: &mut Vec<String>) ->
     if let Some(name) = torch::find(folder, &names)? {
         // Lightning's distributed `.ckpt` is a folder.
         let only = folder.join(name);
-        return if only.is_folder() { open_folder(&only, reading, warnings) } else { open_file(&only, reading) };
+        let checkpoint =
+            if only.is_folder() { open_folder(&only, reading, warnings) } else { open_file(&only, reading) }?;
+        let unread: Vec<String> =
+            names.iter().filter(|name| !checkpoint.origin.files.contains(&folder.join(name))).cloned().collect();
+        return match torch::find(folder, &unread)?.filter(|other| *other != name) {
+            Some(other) => {
+                Err(Error::ambiguous("the folder holds one file per rank, and nothing in them says how they join")
+                    .at(folder)
+                    .hint(format_args!("if each holds the whole model, pass one of them, such as {name} or {other}")))
+            }
+            None => Ok(checkpoint),
+        };
     }
     let step_of = |name: &str| {
         let patterns = ["checkpoint-#", "checkpoint_#", "step-#", "step_#", "global_step_#", "global_step#"];

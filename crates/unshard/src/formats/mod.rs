@@ -16,6 +16,7 @@ pub mod trainer;
 pub mod unshard;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 pub use detect::open;
 
@@ -25,6 +26,9 @@ use crate::{Error, Result, engine};
 
 pub const GATHER_HINT: &str =
     "if the nodes saved to their own disks, pass the other nodes' folders with --also; otherwise use an earlier step";
+
+/// What training scripts call their step counter.
+const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
 
 /// What the caller wants of a checkpoint.
 #[derive(Default)]
@@ -93,6 +97,29 @@ pub fn scalar(value: &Value) -> Result<Option<f64>> {
         }
         _ => None,
     })
+}
+
+/// Fails with a file whose step counter differs from that of most.
+fn check_same_step<'a>(counters: impl Iterator<Item = (&'a Place, &'a Value)>) -> Result<()> {
+    let mut steps = Vec::new();
+    for (place, counter) in counters {
+        steps.extend(scalar(counter)?.map(|step| (step, place)));
+    }
+    steps.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let Some(&(usual, example)) = steps.get(steps.len() / 2) else { return Ok(()) };
+    steps
+        .iter()
+        .find(|(step, _)| *step != usual)
+        .map_or(Ok(()), |(step, odd)| Err(other_step(odd, step, example, usual)))
+}
+
+fn other_step(odd: &Place, odd_step: impl Display, usual: &Place, usual_step: impl Display) -> Error {
+    Error::damaged("the file is from another step")
+        .at(odd)
+        .compare(format_args!("step {usual_step}, as in {}", usual.name()), format_args!("step {odd_step}"))
+        .hint(
+            "files of two saves are mixed, as a job that dies while saving over a folder leaves them; use another step",
+        )
 }
 
 /// A digest of a tensor's first and last values, to tell which weight a master rounds to.

@@ -12,3 +12,4 @@ mod staging;
 pub use input::{Bytes, Extent};
 pub use output::{ALIGNMENT, Destination, Sink};
 pub use place::{Kind, Place};
+pub use {disk::sync_folder, output::LocalSink};

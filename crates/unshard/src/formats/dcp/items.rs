@@ -9,7 +9,7 @@ use crate::checkpoint::{Dtype, Lazy, Tensor, Value, checked_count};
 use crate::containers::safetensors::{self, Safetensors};
 use crate::containers::torch::TorchFile;
 use crate::error::listing as list_of;
-use crate::formats::{GATHER_HINT, Listing, Reading, numbers_in};
+use crate::formats::{GATHER_HINT, Listing, Reading, STEP_KEYS, check_same_step, numbers_in};
 use crate::storage::{Extent, Place, scratch};
 use crate::{Error, Result, limits, parallel};
 
@@ -91,12 +91,21 @@ pub fn load(folder: &Place, listing: &Listing, index: &Index) -> Result<(Vec<Val
                 Tensor::opaque(Dtype::Unknown, shape, "a tensor of an unknown dtype").map(Value::Tensor)
             }
             (Some((dtype, shape)), _) => tensor(name, key, *dtype, shape, &files).map(Value::Tensor),
+            (None, Some(_)) if STEP_KEYS.contains(&&**name) => step(name, key, &files, &places),
             (None, Some(chunk)) => files[chunk.item.file].value(name, chunk.item, limits::PICKLE_BYTES),
             (None, None) => Ok(Value::None),
         };
         value.map_err(|error| error.about(name).at(folder))
     };
     Ok((parallel::try_map(&index.keys.iter().collect::<Vec<_>>(), load)?, places))
+}
+
+/// Without collectives every rank stores the step, and all must agree.
+fn step(name: &str, key: &Key, files: &[Arc<DataFile>], places: &[Place]) -> Result<Value> {
+    let read = |item: Item| Ok((&places[item.file], files[item.file].value(name, item, limits::PICKLE_BYTES)?));
+    let copies = key.chunks.iter().map(|chunk| read(chunk.item)).collect::<Result<Vec<_>>>()?;
+    check_same_step(copies.iter().map(|(place, step)| (*place, step)))?;
+    Ok(copies[0].1.clone())
 }
 
 fn tensor(name: &str, key: &Key, dtype: Dtype, shape: &[u64], files: &[Arc<DataFile>]) -> Result<Tensor> {

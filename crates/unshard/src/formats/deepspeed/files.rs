@@ -66,7 +66,7 @@ pub struct TagFolder {
 impl TagFolder {
     pub fn list(place: &Place, reading: &Reading) -> Result<Self> {
         let (members, shards) = Default::default();
-        let mut tag = Self { place: place.clone(), members, shards, is_universal: place.join("zero").is_folder() };
+        let mut tag = Self { place: place.clone(), members, shards, is_universal: false };
         for (name, file) in reading.list(place)? {
             match Member::from_name(&name) {
                 Some(shard @ Member::Shard { .. }) => tag.shards.entry(shard).or_default().push(file),
@@ -74,6 +74,8 @@ impl TagFolder {
                 None => {}
             }
         }
+        // A conversion into the tag folder itself leaves the shards, which hold more.
+        tag.is_universal = tag.shards.is_empty() && place.join("zero").is_folder();
         if place.join("offloaded_tensors").is_folder() {
             return Err(Error::unsupported("ZeRO-Infinity checkpoints with NVMe offload are not supported")
                 .at(place)
@@ -120,7 +122,7 @@ pub fn resolve_tag(
         }
         return match tags()[..] {
             // A renamed folder is the same checkpoint; one with another step's name is not.
-            [only] if step_of(only).is_none() => {
+            [only] if !only.contains("global_step") || only.split(['.', '-', ' ']).any(|part| part == latest) => {
                 warnings.push(format!("`latest` names `{latest}`, which is not there; reading `{only}`"));
                 Ok(Some(root.join(only)))
             }

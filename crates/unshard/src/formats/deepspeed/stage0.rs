@@ -85,23 +85,14 @@ fn add_optimizer(
         .filter(|(name, _)| is_candidate(name))
         .collect();
 
-    let mut numbered = Numbered::default();
-    for stage in stages {
-        let mut next = Numbered::read(inner(stage)).map_err(|error| error.at(place))?;
-        let masters = [stage.get("fp32_groups"), stage.get("fp32_groups_flat")];
-        for (index, (_, params)) in next.groups.iter_mut().enumerate() {
-            for (position, param) in params.iter_mut().enumerate() {
-                param.master =
-                    masters[0].at(index).at(position).as_tensor().or(masters[1].at(index).as_tensor()).cloned();
-            }
-        }
-        numbered.append(next);
-    }
+    let mut numbered = read_stages(stages, false).map_err(|error| error.at(place))?;
     let has_masters = numbered.params().any(|param| param.master.is_some());
-    let named = match wrapper.get("fp32_groups_flat") {
-        Value::None => numbered.name(&candidates, true),
-        _ => cut_flat_groups(&numbered, &candidates),
-    };
+    let is_flat = !wrapper.get("fp32_groups_flat").is_none();
+    let mut named = if is_flat { cut_flat_groups(&numbered, &candidates) } else { numbered.name(&candidates, true) };
+    if named.is_err() && !is_flat && stages.len() > 1 {
+        numbered = read_stages(stages, true)?;
+        named = numbered.name(&candidates, true);
+    }
     match named {
         Ok((optimizer, masters)) => {
             masters.into_iter().try_for_each(|(name, master)| set_master(&mut checkpoint.weights, &name, master))?;
@@ -113,7 +104,11 @@ fn add_optimizer(
         Err(error) if !matches!(error.kind(), ErrorKind::Ambiguous | ErrorKind::Incomplete) => return Err(error),
         Err(error) => {
             engine::check_checksums(numbered.params().filter_map(|param| param.master.as_ref()))?;
-            if has_masters || error.kind() == ErrorKind::Incomplete && stages.len() > 1 {
+            if error.kind() == ErrorKind::Incomplete && !is_flat && stages.len() > 1 {
+                engine::check_checksums(candidates.iter().map(|(_, tensor)| *tensor))?;
+                return Err(error.at(place).hint(format_args!("a layer's file is missing: {GATHER_HINT}")));
+            }
+            if has_masters {
                 engine::check_checksums(candidates.iter().map(|(_, tensor)| *tensor))?;
                 let hint = "if no file is missing, take the weights as the model held them, with --weights stored";
                 checkpoint.masters_withheld = Some(error.at(place).hint(hint));
@@ -122,6 +117,35 @@ fn add_optimizer(
         }
     }
     Ok(())
+}
+
+/// The stages' optimizers as one. A tied layer is in that of each stage that uses it, with the same values.
+fn read_stages(stages: &[&Value], merges_ties: bool) -> Result<Numbered> {
+    let (mut numbered, mut seen) = (Numbered::default(), Vec::new());
+    for stage in stages {
+        let mut next = Numbered::read(inner(stage))?;
+        let (masters, earlier) = ([stage.get("fp32_groups"), stage.get("fp32_groups_flat")], seen.len());
+        for (index, (_, params)) in next.groups.iter_mut().enumerate() {
+            for (position, mut param) in std::mem::take(params).into_iter().enumerate() {
+                param.master =
+                    masters[0].at(index).at(position).as_tensor().or(masters[1].at(index).as_tensor()).cloned();
+                let tensors = param
+                    .master
+                    .iter()
+                    .chain(param.slots.values().filter_map(Value::as_tensor))
+                    .filter(|_| merges_ties);
+                let prints = tensors
+                    .map(|tensor| Ok((tensor.count(), fingerprint(&param.key, tensor)?)))
+                    .collect::<Result<Vec<_>>>()?;
+                if prints.is_empty() || !seen[..earlier].contains(&prints) {
+                    params.push(param);
+                    seen.push(prints);
+                }
+            }
+        }
+        numbered.append(next);
+    }
+    Ok(numbered)
 }
 
 /// FusedAdam keeps each group as one flat tensor. The weights are views of a flat buffer of the same layout, unless

@@ -134,6 +134,16 @@ pub fn add_trained(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shar
             offset += count.div_ceil(world);
         }
     }
+    // The model files hold no weights to compare with, and an optimizer can have been reset on purpose.
+    let steps = model.get("global_steps").as_u64().zip(first.step);
+    let skipped = model.get("skipped_steps").as_u64().unwrap_or(0);
+    if let Some((steps, taken)) = steps
+        .filter(|(steps, taken)| !(steps.saturating_sub(skipped)..=steps.saturating_add(1)).contains(&(*taken as u64)))
+    {
+        checkpoint.warnings.push(format!(
+            "the model files say step {steps}, but the shards' optimizer has taken {taken}; unless it was reset, the weights are from another step"
+        ));
+    }
     checkpoint.optimizer = Some(optimizer);
     Ok(())
 }

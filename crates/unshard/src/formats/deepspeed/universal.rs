@@ -7,6 +7,8 @@ use super::model_file::ModelFile;
 use super::{experts, set_master};
 use crate::checkpoint::{Checkpoint, Dims, Group, Optimizer, Slots, Tensor, Value};
 use crate::containers::torch::TorchFile;
+use crate::error::listing;
+use crate::formats::{check_same_step, fingerprint};
 use crate::storage::Place;
 use crate::{Error, Result, parallel};
 
@@ -77,9 +79,51 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
                 Some(error.hint("run the conversion to universal again, or pass --no-optimizer"));
         }
     }
+    check_one_step(&optimizer, &zero)?;
+    check_rounding(checkpoint, &models[0], &zero)?;
     checkpoint.optimizer = Some(optimizer);
     checkpoint.origin.files.push(state_place);
     checkpoint.origin.zero_stage = models[0].configured_stage();
+    Ok(())
+}
+
+/// A group is one flat tensor to its optimizer, so all its parameters have one count.
+fn check_one_step(optimizer: &Optimizer, zero: &Place) -> Result<()> {
+    optimizer.groups.iter().try_for_each(|group| {
+        let steps: Vec<_> = group
+            .params
+            .iter()
+            .filter_map(|name| Some((zero.join(name), optimizer.state.get(name)?.get("step")?)))
+            .collect();
+        check_same_step(steps.iter().map(|(folder, step)| (folder, *step)))
+    })
+}
+
+/// `ds_to_universal` scrambles a run with `round_robin_gradients` without a word. Below stage 3 the model file's
+/// weights show it.
+fn check_rounding(checkpoint: &mut Checkpoint, model: &ModelFile, zero: &Place) -> Result<()> {
+    let pairs = checkpoint.weights.iter().filter(|(_, weight)| !weight.stored_is_derived);
+    let pairs: Vec<_> =
+        pairs.filter_map(|(name, weight)| Some((name, weight.master.as_ref()?, &weight.stored))).collect();
+    let differing = parallel::try_map(&pairs, |&(name, master, stored)| {
+        // What cannot be read is reported by whatever needs it.
+        let prints = fingerprint(name, &master.cast(stored.dtype())).ok().zip(fingerprint(name, stored).ok());
+        Ok(prints.is_some_and(|(rounded, stored)| rounded != stored).then_some(name))
+    })?;
+    let differing: Vec<_> = differing.into_iter().flatten().collect();
+    let found = format!("these masters do not round to the model file's weights: {}", listing(&differing));
+    let is_round_robin =
+        model.get("ds_config").get("zero_optimization").get("round_robin_gradients").as_bool() == Some(true);
+    match differing.len() {
+        0 => {}
+        // Training code may clamp a weight or two after the step.
+        few if !is_round_robin && 4 * few < pairs.len() => checkpoint.warnings.push(found),
+        _ => {
+            let hint = "ds_to_universal scrambles runs with round_robin_gradients; convert the original tag folder, or pass --weights stored";
+            let error = Error::damaged(found).at(zero).hint(hint);
+            (checkpoint.masters_withheld, checkpoint.optimizer_withheld) = (Some(error.clone()), Some(error));
+        }
+    }
     Ok(())
 }
 
@@ -91,9 +135,10 @@ fn read_folder(zero: &Place, name: &str) -> Result<(Slots, Vec<Place>)> {
             .at(master)
             .hint("run the conversion to universal again"));
     }
+    let is_slot = |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     let (mut slots, mut files) = (Slots::new(), Vec::new());
     for file_name in folder.list()? {
-        let Some(slot) = file_name.strip_suffix(".pt") else { continue };
+        let Some(slot) = file_name.strip_suffix(".pt").filter(is_slot) else { continue };
         let place = folder.join(&file_name);
         let value = TorchFile::open(place.open()?)?.value()?;
         slots.insert(slot.to_owned(), if value.as_entries().is_some() { value.get("param").clone() } else { value });

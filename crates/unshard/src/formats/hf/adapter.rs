@@ -11,6 +11,7 @@ const PREFIX: &str = "base_model.model.";
 const PER_ADAPTER: &[&str] = &[
     "lora_A",
     "lora_B",
+    "lora_E",
     "lora_embedding_A",
     "lora_embedding_B",
     "lora_magnitude_vector",
@@ -31,8 +32,13 @@ fn split(name: &str) -> Option<(&str, &str, Option<&str>, &str)> {
 pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
     let is_peft =
         |name: &String| split(name).is_some_and(|(before, _, adapter, _)| adapter.is_some() || before.contains(PREFIX));
-    checkpoint.weights.keys().any(is_peft)
-        || checkpoint.origin.files.iter().any(|file| file.name().starts_with("adapter_model."))
+    let is_other_method =
+        |name: &String| name.starts_with("prompt_encoder.") || name.contains(PREFIX) && name.contains(".base_layer.");
+    checkpoint.weights.keys().any(|name| is_peft(name) || is_other_method(name)) || is_saved_by_peft(checkpoint)
+}
+
+fn is_saved_by_peft(checkpoint: &Checkpoint) -> bool {
+    checkpoint.origin.files.iter().any(|file| file.name().starts_with("adapter_model."))
 }
 
 /// Keeps the adapter's tensors, under the names that `PeftModel.from_pretrained` looks for. Returns how many of the
@@ -40,7 +46,13 @@ pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
 pub fn extract(checkpoint: &mut Checkpoint, config: Option<&Value>) -> Result<usize> {
     let adapters: IndexSet<&str> = checkpoint.weights.keys().filter_map(|name| split(name)?.2).collect();
     match adapters.len() {
-        0 => return Ok(0),
+        0 if is_saved_by_peft(checkpoint) || checkpoint.weights.keys().any(|name| split(name).is_some()) => {
+            return Ok(0);
+        }
+        0 => {
+            return Err(Error::unsupported("PEFT methods other than LoRA and its kin are not supported by --to hf")
+                .hint("use --to torch, load that into the PEFT model, and call save_pretrained"));
+        }
         1 => {}
         _ => {
             return Err(Error::ambiguous(format_args!(
@@ -58,6 +70,13 @@ pub fn extract(checkpoint: &mut Checkpoint, config: Option<&Value>) -> Result<us
             Some((before, module @ "lora_magnitude_vector", ..)) => format!("{before}{module}"),
             Some((before, module, _, rest)) => format!("{before}{module}{rest}"),
             None if name.contains(".original_module.") => return None,
+            // PEFT saves an embedding that has an adapter too, as its vocabulary may have been resized.
+            None if ["embed_tokens", "lm_head"]
+                .iter()
+                .any(|layer| name.ends_with(&format!("{layer}.base_layer.weight"))) =>
+            {
+                name.to_owned()
+            }
             None => {
                 let is_trained_bias =
                     bias == "all" && name.ends_with("bias") || bias == "lora_only" && name.ends_with("base_layer.bias");
