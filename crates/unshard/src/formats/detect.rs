@@ -8,10 +8,6 @@ use crate::{Error, Result, limits};
 
 /// Names that mark a format that we know and do not read, with its name and the way on.
 const UNREAD: &[(&str, &str, &str)] = &[
-    ("latest_checkpointed_iteration.txt", "Megatron", "use Megatron's own converter"),
-    ("model_optim_rng.pt", "Megatron", "use Megatron's own converter"),
-    ("mp_rank_00", "Megatron", "use Megatron's own converter"),
-    ("mp_rank_00_000", "Megatron", "use Megatron's own converter"),
     ("_CHECKPOINT_METADATA", "Orbax (JAX)", "export it to safetensors with Orbax"),
     ("manifest.ocdbt", "Orbax (JAX)", "export it to safetensors with Orbax"),
     (".snapshot_metadata", "TorchSnapshot", "restore it with TorchSnapshot and save its state_dict()"),
@@ -133,6 +129,6 @@ fn open_folder(folder: &Place, reading: &Reading, warnings: &mut Vec<String>) ->
     let found = if names.is_empty() { "nothing".to_owned() } else { listing(&names) };
     Err(Error::not_found("there is no checkpoint in this folder")
         .at(folder)
-        .compare("DeepSpeed, DCP, Hugging Face or torch.save files", found)
+        .compare("DeepSpeed, DCP, Megatron, Hugging Face or torch.save files", found)
         .hint("pass the folder that one save wrote, or any one of its files"))
 }
