@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, ValueHint};
-use unshard::{ConvertOptions, Precision, Target, Weights, ZeroToFp32Options};
+use unshard::{ConvertOptions, DsToUniversalOptions, Precision, Target, TrainerLayout, Weights, ZeroToFp32Options};
 
 use crate::args::Read;
 use crate::sizes;
@@ -22,7 +22,8 @@ macro_rules! choices {
     };
 }
 
-choices!(To for Target { Hf, Safetensors, Torch, Megatron, Unshard, });
+choices!(To for Target { Hf, Safetensors, Torch, Zero, Universal, Dcp, Trainer, Megatron, Unshard, });
+choices!(Layout for TrainerLayout { Plain, FsdpFull, FsdpSharded, });
 choices!(Dtype for Precision { Keep, Model, Fp32, Bf16, Fp16, });
 choices!(Copies for Weights { Master, Stored, });
 
@@ -41,7 +42,7 @@ pub struct Convert {
     /// Take the optimizer's fp32 masters, or the copies that the model computed with [default: master]
     #[arg(long)]
     weights: Option<Copies>,
-    /// Write the optimizer's state too
+    /// Write the optimizer's state too [default: only for the targets that training goes on from]
     #[arg(long, overrides_with = "no_optimizer")]
     optimizer: bool,
     /// Leave the optimizer's state out
@@ -50,6 +51,27 @@ pub struct Convert {
     /// The data-parallel ranks of the job that will resume [default: the source's]
     #[arg(long, value_name = "N")]
     world: Option<u64>,
+    /// Its ZeRO stage: 1, 2 or 3 [default: the source's]
+    #[arg(long, value_name = "S")]
+    stage: Option<u64>,
+    /// Its expert-parallel size [default: the source's]
+    #[arg(long, value_name = "E")]
+    ep: Option<u64>,
+    /// Its DeepSpeed config, for the settings that change the layout [default: the source's]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    ds_config: Option<PathBuf>,
+    /// The untrained tensors that are buffers, not frozen parameters, where SRC does not say; repeatable
+    #[arg(long, value_name = "GLOB")]
+    buffers: Vec<String>,
+    /// How the Trainer that will resume keeps its state [default: plain]
+    #[arg(long, value_name = "L")]
+    layout: Option<Layout>,
+    /// Where --to dcp puts the model [default: as in SRC, else model]
+    #[arg(long, value_name = "K")]
+    model_key: Option<String>,
+    /// Where --to dcp puts the optimizer [default: as in SRC, else optimizer]
+    #[arg(long, value_name = "K")]
+    optimizer_key: Option<String>,
     /// Let a framework's own files name this global, as in `my_package.MyClass`; repeatable
     #[arg(long, value_name = "NAME")]
     allow_global: Vec<String>,
@@ -83,6 +105,12 @@ pub struct Convert {
     /// Check and show the plan, but write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Keep an interrupted run's work, and go on from that of an earlier such run
+    #[arg(long)]
+    resume: bool,
+    /// Write only this process's share, as torchrun or Slurm number it; the last to finish commits
+    #[arg(long)]
+    distributed: bool,
     #[command(flatten)]
     read: Read,
 }
@@ -103,6 +131,10 @@ impl Convert {
         (options.config, options.base) = (self.config.clone(), self.base.clone());
         (options.max_shard_size, options.memory, options.threads) = (self.max_shard_size, self.memory, self.threads);
         (options.world, options.allow_global) = (self.world, self.allow_global.clone());
+        (options.stage, options.ep, options.ds_config) = (self.stage, self.ep, self.ds_config.clone());
+        (options.buffers, options.layout) = (self.buffers.clone(), self.layout.map(Into::into));
+        (options.model_key, options.optimizer_key) = (self.model_key.clone(), self.optimizer_key.clone());
+        (options.resume, options.distributed) = (self.resume, self.distributed);
         (options.force, options.dry_run) = (self.force, self.dry_run);
         options
     }
@@ -140,6 +172,49 @@ impl ZeroToFp32 {
         (options.read, options.max_shard_size, options.force) = (self.read.options(), self.max_shard_size, self.force);
         (options.safe_serialization, options.exclude_frozen_parameters) =
             (self.safe_serialization, self.exclude_frozen_parameters);
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(rename_all = "snake_case")]
+pub struct DsToUniversal {
+    /// The tag folder to read
+    #[arg(long, alias = "input-folder", value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub input_folder: PathBuf,
+    /// The tag folder to write; `latest_universal` goes beside it
+    #[arg(long, alias = "output-folder", value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub output_folder: PathBuf,
+    /// Accepted as the script accepts it; nothing is extracted
+    #[arg(long, alias = "num-extract-workers", value_name = "N")]
+    num_extract_workers: Option<u64>,
+    /// Accepted as the script accepts it; nothing is merged in memory
+    #[arg(long, alias = "num-merge-workers", value_name = "N")]
+    num_merge_workers: Option<u64>,
+    /// Accepted as the script accepts it; there is no such folder
+    #[arg(long, alias = "keep-temp-folder")]
+    keep_temp_folder: bool,
+    /// Accepted as the script accepts it; the checks still run
+    #[arg(long, alias = "no-strict")]
+    no_strict: bool,
+    /// Accepted as the script accepts it; that state is always written
+    #[arg(long, alias = "inject-missing-state")]
+    inject_missing_state: bool,
+    /// Let the output name this global, as in `my_package.MyClass`; repeatable
+    #[arg(long = "allow-global", value_name = "NAME")]
+    allow_global: Vec<String>,
+    /// Replace an earlier output, once the new one is complete
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    read: Read,
+}
+
+impl DsToUniversal {
+    pub fn options(&self) -> DsToUniversalOptions {
+        let mut options = DsToUniversalOptions::default();
+        (options.read, options.allow_global, options.force) =
+            (self.read.options(), self.allow_global.clone(), self.force);
         options
     }
 }

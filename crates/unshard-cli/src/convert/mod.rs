@@ -7,17 +7,20 @@ use std::time::Instant;
 
 use clap::Subcommand;
 
-use self::args::{Convert, ZeroToFp32};
+use self::args::{Convert, DsToUniversal, ZeroToFp32};
 use crate::printer::Printer;
 use crate::progress::Watcher;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Turn a checkpoint into a Hugging Face model, safetensors or one torch file
+    /// Turn a checkpoint into a Hugging Face model, or into the files that another job resumes from
     Convert(Box<Convert>),
     /// Stand in for DeepSpeed's zero_to_fp32.py, with its flags and output names
     #[command(name = "zero-to-fp32", alias = "zero_to_fp32")]
     ZeroToFp32(ZeroToFp32),
+    /// Stand in for DeepSpeed's ds_to_universal.py, with its flags and output names
+    #[command(name = "ds-to-universal", alias = "ds_to_universal")]
+    DsToUniversal(DsToUniversal),
 }
 
 pub fn run(command: Command, printer: &Printer) -> unshard::Result<()> {
@@ -25,6 +28,9 @@ pub fn run(command: Command, printer: &Printer) -> unshard::Result<()> {
     let watch = |progress| watcher.report(progress);
     let outcome = match command {
         Command::Convert(args) => unshard::convert_with_progress(&args.src, &args.dst, &args.options(), watch),
+        Command::DsToUniversal(args) => {
+            unshard::ds_to_universal(&args.input_folder, &args.output_folder, &args.options(), watch)
+        }
         Command::ZeroToFp32(args) => {
             unshard::zero_to_fp32(&args.checkpoint_dir, &args.output_dir, &args.options(), watch)
         }

@@ -15,6 +15,9 @@ pub fn summary(summary: &Summary, elapsed: Duration) -> Vec<String> {
     if summary.dry_run {
         lines.field("Would write", written);
         files.iter().for_each(|file| lines.field("", format!("{:>8}  {}", sizes::bytes(file.bytes), file.name)));
+    } else if !summary.committed {
+        let share = sizes::bytes(summary.bytes_written);
+        lines.field("Share", format!("{share} of {written} in {:.2} s", elapsed.as_secs_f64()));
     } else {
         lines.field("Wrote", format!("{written} in {:.2} s", elapsed.as_secs_f64()));
     }

@@ -57,11 +57,15 @@ pub struct Origin {
     pub place: Option<Place>,
     /// Where the model is in a saved dict that could hold several.
     pub key: Option<String>,
+    /// Where its optimizers are in that dict.
+    pub optimizer_keys: Vec<String>,
     /// The folder that may hold the model's config and tokenizer.
     pub side_folder: Option<Place>,
     pub files: Vec<Place>,
     pub world: Option<u64>,
     pub zero_stage: Option<u64>,
+    /// Whether a rank held only a part of the model: a pipeline stage or a tensor-parallel slice.
+    pub is_model_parallel: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -56,6 +56,16 @@ impl Value {
         Self::Object(Arc::new(Object { class, args, ..Object::default() }))
     }
 
+    /// An object of a class that pickles its attributes, `state`.
+    pub fn instance(module: &str, class: &str, state: Value) -> Self {
+        Self::Object(Arc::new(Object { class: Self::global(module, class), is_new: true, state, ..Object::default() }))
+    }
+
+    /// A `torch.Size`.
+    pub fn size(dims: &[u64]) -> Self {
+        Self::call(Self::global("torch", "Size"), vec![Self::Tuple(dims.iter().map(|&dim| dim.into()).collect())])
+    }
+
     pub fn dict<K: Into<Value>>(entries: impl IntoIterator<Item = (K, Value)>) -> Self {
         Self::Dict(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }

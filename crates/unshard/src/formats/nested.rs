@@ -1,6 +1,7 @@
 //! Finds the model and its optimizer in a tree of values, as `torch.save` and DCP store whatever dict they are given.
 
 use super::numbered::Numbered;
+use super::resume::{ranks, roles};
 use super::scalar;
 use crate::checkpoint::{Checkpoint, Optimizer, Role, Tensor, Value};
 use crate::error::listing;
@@ -23,9 +24,9 @@ const OTHER_STATE: &[&str] = &[
     "dataloader",
     "sampler",
 ];
-const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
+pub const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
 /// What `--key` takes for the top of the tree.
-const TOP: &str = ".";
+pub const TOP: &str = ".";
 
 type Path = Vec<String>;
 
@@ -68,7 +69,7 @@ impl<'a> Survey<'a> {
         }
         let before = self.models.len();
         let (mut has_tensors, mut has_dotted) = (false, false);
-        for (key, child) in children(value).filter(|(key, _)| !key.ends_with("_extra_state")) {
+        for (key, child) in children(value).filter(|(key, _)| !key.ends_with("_extra_state") && key != ranks::KEY) {
             let is_other = || key.to_lowercase().split(['_', '.', '-']).any(|word| OTHER_STATE.contains(&word));
             if let Value::Tensor(tensor) = child {
                 has_dotted |= key.contains('.') && tensor.dtype().is_float();
@@ -199,6 +200,8 @@ pub fn read(root: &Value, key: Option<&str>) -> Result<Checkpoint> {
 
     let taken: Vec<&Path> = survey.optimizers.iter().map(|(path, _)| path).chain([&path]).collect();
     collect_state(&mut checkpoint, root, &mut Path::new(), &taken);
+    checkpoint.origin.optimizer_keys = survey.optimizers.iter().map(|(path, _)| show(path)).collect();
+    roles::restore(&mut checkpoint);
     let counters = STEP_KEYS.iter().filter_map(|key| checkpoint.state.get(*key));
     checkpoint.step = counters.filter_map(|counter| scalar(counter).ok()?).next().map(|step| step as u64);
     add_optimizers(&mut checkpoint, &survey.optimizers.iter().map(|(_, value)| *value).collect::<Vec<_>>(), true);

@@ -1,20 +1,28 @@
 //! `convert`: open, select, cast, plan, copy, commit.
 
+mod ds_to_universal;
+mod flags;
+mod resume;
+
 use std::ops::ControlFlow;
 use std::path::Path;
 
+pub use ds_to_universal::ds_to_universal;
+
+use super::deliver::Order;
 use super::options::{ConvertOptions, Precision, ReadOptions, Target, Weights};
 use super::summary::{self, SourceInfo, Summary, WrittenFile};
 use super::{base, names};
-use crate::checkpoint::{Checkpoint, Dtype, FileLayout};
-use crate::engine::{self, Budget, Progress};
+use crate::checkpoint::{Checkpoint, FileLayout};
+use crate::engine::Progress;
 use crate::error::listing;
-use crate::formats::hf::{self, Output};
+use crate::formats::deepspeed::write::Form;
+use crate::formats::hf::{self, Output, SideFolders};
+use crate::formats::resume::Draft;
 use crate::formats::{Reading, megatron, numbers_in, torch, unshard};
 use crate::storage::{Kind, Place, commit};
 use crate::{Error, Result};
 
-const DEFAULT_MEMORY: u64 = 64 << 20;
 const DEFAULT_SHARD_SIZE: u64 = 5_000_000_000;
 
 /// Converts the checkpoint at `source`. The output appears at `destination` whole and flushed, or not at all.
@@ -34,37 +42,25 @@ pub fn convert_with_progress(
     let is_one_file = target == Target::Torch || Target::of_file(destination) == Some(target);
     let job = Job::new(destination, target, if is_one_file { Kind::File } else { Kind::Folder }, options)?;
 
-    let mut checkpoint = open(source.as_ref(), &options.read, options)?;
+    let source = source.as_ref();
+    let mut checkpoint =
+        if target.is_resumable() { resume::open(source, options)? } else { open(source, &options.read, options)? };
     let mut side_folders: Vec<Place> = checkpoint.origin.side_folder.iter().cloned().collect();
-    let mut notes = Vec::new();
+    let mut draft = Draft::default();
     if let Some(path) = &options.base {
         let read = ReadOptions { keep_prefixes: options.read.keep_prefixes, ..ReadOptions::default() };
         let base = open(path, &read, &ConvertOptions { optimizer: None, ..options.clone() })?;
         side_folders.extend(base.origin.side_folder.clone());
-        notes.push(format!("{} tensors come from the base", base::fill(&mut checkpoint, base)?));
+        draft.note(format_args!("{} tensors come from the base", base::fill(&mut checkpoint, base)?));
     }
     names::select(&mut checkpoint, options)?;
-    let plan = match target {
-        Target::Megatron | Target::Unshard => Plan { notes, not_written: Vec::new() },
-        _ => job.prepare(&mut checkpoint, notes)?,
-    };
-
-    let name = Place::new(destination)?.name();
-    let output = match target {
-        Target::Hf => {
-            let config = options.config.as_deref().map(Place::new).transpose()?;
-            hf::model_folder(&mut checkpoint, config.as_ref(), &side_folders, job.shard_size)?
-        }
-        Target::Safetensors if is_one_file => hf::one_file(&checkpoint, &name)?,
-        Target::Safetensors => hf::weights_folder(&checkpoint, job.shard_size)?,
-        Target::Megatron => megatron::layout(&checkpoint, options.world, &options.allow_global)?,
-        Target::Unshard => unshard::layout(&checkpoint)?,
-        Target::Torch => {
-            let mut dropped = Vec::new();
-            Output { layout: vec![torch::layout(&checkpoint, &name, &mut dropped)?], dropped, ..Output::default() }
-        }
-    };
-    job.write(&checkpoint, plan, output, &mut report)
+    if target.is_resumable() {
+        resume::prepare(&mut checkpoint, options, &mut draft)?;
+    } else {
+        job.prepare(&mut checkpoint, &mut draft)?;
+    }
+    job.lay_out(&mut checkpoint, &side_folders, &mut draft)?;
+    job.write(&checkpoint, draft, &mut report)
 }
 
 pub(super) fn open(source: &Path, read: &ReadOptions, options: &ConvertOptions) -> Result<Checkpoint> {
@@ -86,14 +82,7 @@ pub(super) struct Job<'a> {
     target: Target,
     kind: Kind,
     options: &'a ConvertOptions,
-    budget: Budget,
     pub shard_size: u64,
-}
-
-/// What is known of the summary before the output is laid out.
-pub(super) struct Plan {
-    notes: Vec<String>,
-    not_written: Vec<String>,
 }
 
 impl<'a> Job<'a> {
@@ -102,9 +91,7 @@ impl<'a> Job<'a> {
         if destination.as_os_str().is_empty() {
             return conflict("the destination is empty", "name a folder or a file to write");
         }
-        if options.config.is_some() && target != Target::Hf {
-            return conflict("--config applies only to --to hf", "leave it out, or write a Hugging Face folder");
-        }
+        flags::check(options, target)?;
         if options.optimizer == Some(true) && kind == Kind::File && target == Target::Safetensors {
             return conflict("one .safetensors file holds no optimizer state", "name a folder as the destination");
         }
@@ -115,21 +102,14 @@ impl<'a> Job<'a> {
         if shard_size == 0 {
             return conflict("--max-shard-size must be more than 0", "pass a size such as 5GB");
         }
-        let budget = Budget::new(options.memory.unwrap_or(DEFAULT_MEMORY), options.threads)?;
-        Ok(Self { destination, target, kind, options, budget, shard_size })
+        Ok(Self { destination, target, kind, options, shard_size })
     }
 
     /// Leaves in `checkpoint` just what is to be written, with each weight's final value in `stored`.
-    pub fn prepare(&self, checkpoint: &mut Checkpoint, mut notes: Vec<String>) -> Result<Plan> {
+    pub fn prepare(&self, checkpoint: &mut Checkpoint, draft: &mut Draft) -> Result<()> {
         let options = self.options;
-        let opaque = checkpoint
-            .weights
-            .iter()
-            .filter_map(|(name, weight)| Some(format!("`{name}` is {}", weight.stored.opaque_kind()?)));
-        if opaque.clone().next().is_some() {
-            return Err(Error::unsupported(format_args!("some tensors cannot be converted: {}", listing(opaque)))
-                .hint("leave them out with --exclude, or make them plain dense tensors in torch and save again"));
-        }
+        refuse_opaque(checkpoint)?;
+        let notes = &mut draft.notes;
         let wants_stored = options.weights == Some(Weights::Stored);
         let uses_masters = checkpoint
             .weights
@@ -149,57 +129,69 @@ impl<'a> Job<'a> {
         for weight in checkpoint.weights.values_mut() {
             let value = weight.master.take().filter(|_| !wants_stored).unwrap_or_else(|| weight.stored.clone());
             weight.stored = value.cast(match options.dtype {
-                Precision::Keep => value.dtype(),
                 Precision::Model => weight.stored.dtype(),
-                Precision::Fp32 => Dtype::F32,
-                Precision::Bf16 => Dtype::Bf16,
-                Precision::Fp16 => Dtype::F16,
+                other => other.dtype().unwrap_or(value.dtype()),
             });
         }
 
-        let mut not_written = Vec::new();
         if options.optimizer == Some(true) {
-            let none =
-                || Error::not_found("there is no optimizer state in this checkpoint").hint("leave out --optimizer");
-            if let Some(error) =
-                checkpoint.optimizer_withheld.take().or_else(|| checkpoint.optimizer.is_none().then(none))
-            {
-                return Err(error.at(SourceInfo::of(checkpoint).path));
-            }
+            require_optimizer(checkpoint)?;
         } else if checkpoint.optimizer.take().is_some() {
-            not_written.push("optimizer state".to_owned());
+            draft.leave_out("optimizer state");
         }
-        not_written.extend(checkpoint.state.keys().cloned());
-        Ok(Plan { notes, not_written })
+        draft.output.dropped.extend(checkpoint.state.keys().cloned());
+        draft.output.dropped.extend(checkpoint.rank_state.keys().map(|rank| format!("the state of rank {rank}")));
+        Ok(())
+    }
+
+    fn lay_out(&self, checkpoint: &mut Checkpoint, side_folders: &[Place], draft: &mut Draft) -> Result<()> {
+        let (options, limit, name) = (self.options, self.shard_size, Place::new(self.destination)?.name());
+        let config = options.config.as_deref().map(Place::new).transpose()?;
+        let side = || SideFolders::new(config.as_ref(), side_folders);
+        let output = match self.target {
+            Target::Hf => hf::model_folder(checkpoint, config.as_ref(), side_folders, limit)?,
+            Target::Safetensors if self.kind == Kind::File => hf::one_file(checkpoint, &name)?,
+            Target::Safetensors => hf::weights_folder(checkpoint, limit)?,
+            Target::Torch => Output {
+                layout: vec![torch::layout(checkpoint, &name, &mut draft.output.dropped)?],
+                ..Output::default()
+            },
+            Target::Zero => return resume::deepspeed(checkpoint, options, Form::Zero, &side()?, limit, draft),
+            Target::Universal => {
+                return resume::deepspeed(checkpoint, options, Form::Universal, &side()?, limit, draft);
+            }
+            Target::Dcp | Target::Trainer => {
+                return resume::torch_native(checkpoint, options, self.target, &side()?, limit, draft);
+            }
+            Target::Megatron => megatron::layout(checkpoint, options.world, &options.allow_global)?,
+            Target::Unshard => unshard::layout(checkpoint)?,
+        };
+        draft.add(output);
+        Ok(())
     }
 
     pub fn write(
         &self,
         checkpoint: &Checkpoint,
-        plan: Plan,
-        output: Output,
+        draft: Draft,
         report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Summary> {
-        let Output { mut layout, tied, dropped, warnings } = output;
+        let Draft { output: Output { mut layout, tied, dropped, warnings }, notes } = draft;
         if self.kind == Kind::Folder {
             let manifest = commit::manifest(layout.iter().map(|file| file.name.clone()).collect());
             layout.insert(0, FileLayout::of_bytes(commit::MANIFEST, &manifest));
         }
-        let target =
-            commit::Target::new(self.destination, self.kind, self.options.force, &protected_files(checkpoint))?;
-        if self.options.dry_run {
-            target.check()?;
-        } else {
-            let commit = target.begin()?;
-            engine::write(&layout, &commit, self.budget, report)?;
-            commit.finish(&layout.iter().map(|file| file.name.clone()).collect::<Vec<_>>())?;
-        }
+        let (destination, sources) = (self.destination, &protected_files(checkpoint));
+        let order = Order { layout: &layout, destination, kind: self.kind, options: self.options, sources };
+        let delivery = order.fulfil(report)?;
         let dtypes = summary::count_by_dtype(checkpoint);
         Ok(Summary {
             source: SourceInfo::of(checkpoint),
             destination: self.destination.display().to_string(),
             target: self.target,
             dry_run: self.options.dry_run,
+            committed: delivery.committed,
+            bytes_written: delivery.bytes_written,
             bytes: layout.iter().map(FileLayout::len).fold(0, u64::saturating_add),
             files: layout.into_iter().map(|file| WrittenFile { bytes: file.len(), name: file.name }).collect(),
             tensors: checkpoint.weights.values().filter(|weight| weight.tied_to.is_none()).count(),
@@ -208,9 +200,16 @@ impl<'a> Job<'a> {
             optimizer: checkpoint.optimizer.is_some(),
             tied: tied.into_iter().collect(),
             missing: summary::missing(checkpoint),
-            not_written: [plan.not_written, dropped].concat(),
-            notes: plan.notes,
-            warnings: checkpoint.warnings.iter().cloned().chain(warnings).chain(self.rotation_warning()).collect(),
+            not_written: dropped,
+            notes,
+            warnings: checkpoint
+                .warnings
+                .iter()
+                .cloned()
+                .chain(warnings)
+                .chain(delivery.warnings)
+                .chain(self.rotation_warning())
+                .collect(),
         })
     }
 
@@ -222,6 +221,24 @@ impl<'a> Job<'a> {
             format!("`{name}` matches checkpoint-* inside a run, so the Trainer may count it and delete it, or a real checkpoint; rename it")
         })
     }
+}
+
+fn refuse_opaque(checkpoint: &Checkpoint) -> Result<()> {
+    let opaque = checkpoint
+        .weights
+        .iter()
+        .filter_map(|(name, weight)| Some(format!("`{name}` is {}", weight.stored.opaque_kind()?)));
+    if opaque.clone().next().is_some() {
+        return Err(Error::unsupported(format_args!("some tensors cannot be converted: {}", listing(opaque)))
+            .hint("leave them out with --exclude, or make them plain dense tensors in torch and save again"));
+    }
+    Ok(())
+}
+
+fn require_optimizer(checkpoint: &mut Checkpoint) -> Result<()> {
+    let none = || Error::not_found("there is no optimizer state in this checkpoint").hint("leave out --optimizer");
+    let problem = checkpoint.optimizer_withheld.take().or_else(|| checkpoint.optimizer.is_none().then(none));
+    problem.map_or(Ok(()), |error| Err(error.at(SourceInfo::of(checkpoint).path)))
 }
 
 /// The files that were read, and those that a Trainer folder has beside them.

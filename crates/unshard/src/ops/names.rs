@@ -1,11 +1,11 @@
 //! The names that tensors go out under.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use globset::{GlobBuilder, GlobMatcher};
 
 use super::options::ConvertOptions;
-use crate::checkpoint::{Checkpoint, Naming};
+use crate::checkpoint::{Checkpoint, Naming, Role};
 use crate::error::listing;
 use crate::{Error, Result};
 
@@ -121,6 +121,19 @@ pub fn select(checkpoint: &mut Checkpoint, options: &ConvertOptions) -> Result<(
         }
         let renamed = checkpoint.rename(|name| replace(name, old, new).or_else(|| Some(name.to_owned())));
         renamed.map_err(|error| error.hint(format_args!("change --rename {old}={new}")))?;
+    }
+    Ok(())
+}
+
+/// Applies `--buffers`: of the tensors that the source gives no role, those that match are buffers and the others frozen.
+pub fn mark_buffers(checkpoint: &mut Checkpoint, patterns: &[String]) -> Result<()> {
+    let globs = Globs::new("--buffers", patterns, checkpoint)?;
+    let groups = checkpoint.optimizer.iter().flat_map(|optimizer| &optimizer.groups);
+    let trained: HashSet<&String> = groups.flat_map(|group| &group.params).collect();
+    let open = checkpoint.weights.iter_mut().filter(|(name, w)| w.role == Role::Unknown && !trained.contains(name));
+    for (name, weight) in open.filter(|_| !patterns.is_empty()) {
+        let is_statistic = name.contains(".running_") || !weight.stored.dtype().is_float();
+        weight.role = if globs.matches(name) || is_statistic { Role::Buffer } else { Role::Frozen };
     }
     Ok(())
 }

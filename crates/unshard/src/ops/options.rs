@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::checkpoint::Dtype;
+
 /// Which checkpoint a path stands for, and how its tensors are named.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -29,6 +31,14 @@ pub enum Target {
     Safetensors,
     /// One file for `torch.load(weights_only=True)`.
     Torch,
+    /// DeepSpeed's own files, for any world size, ZeRO stage or expert-parallel size.
+    Zero,
+    /// DeepSpeed's universal checkpoint.
+    Universal,
+    /// torch.distributed.checkpoint, for any world size.
+    Dcp,
+    /// A folder for the transformers Trainer without DeepSpeed.
+    Trainer,
     /// The source's own Megatron or MS-AMP layout, for another number of data-parallel ranks.
     Megatron,
     /// Our own format: the whole training state, with no pickle.
@@ -36,6 +46,11 @@ pub enum Target {
 }
 
 impl Target {
+    /// Whether training can go on from it.
+    pub(crate) fn is_resumable(self) -> bool {
+        !matches!(self, Self::Hf | Self::Safetensors | Self::Torch)
+    }
+
     /// The target that a destination's ending asks for.
     pub(crate) fn of_file(destination: &Path) -> Option<Self> {
         match destination.extension()?.to_str()? {
@@ -63,6 +78,30 @@ pub enum Precision {
     Fp16,
 }
 
+impl Precision {
+    /// The one dtype that this asks for, if it does.
+    pub(crate) fn dtype(self) -> Option<Dtype> {
+        match self {
+            Self::Keep | Self::Model => None,
+            Self::Fp32 => Some(Dtype::F32),
+            Self::Bf16 => Some(Dtype::Bf16),
+            Self::Fp16 => Some(Dtype::F16),
+        }
+    }
+}
+
+/// How the Trainer that will resume keeps its model and optimizer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TrainerLayout {
+    /// One process or DDP: `model.safetensors` and `optimizer.pt`.
+    Plain,
+    /// FSDP with `FULL_STATE_DICT`.
+    FsdpFull,
+    /// FSDP with `SHARDED_STATE_DICT`.
+    FsdpSharded,
+}
+
 /// Which copy of the weights to take, where a run kept two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -85,10 +124,24 @@ pub struct ConvertOptions {
     pub dtype: Precision,
     /// By default the masters, unless the files show that they and the stored weights are of different steps.
     pub weights: Option<Weights>,
-    /// Whether to write optimizer state. By default it is left out.
+    /// Whether to write optimizer state. By default only the targets that training goes on from get it.
     pub optimizer: Option<bool>,
     /// The data-parallel ranks of the job that will resume; by default the source's.
     pub world: Option<u64>,
+    /// The ZeRO stage of that job; by default the source's.
+    pub stage: Option<u64>,
+    /// Its expert-parallel size; by default the source's.
+    pub ep: Option<u64>,
+    /// Its DeepSpeed config, for the settings that change the layout; by default they are the source's.
+    pub ds_config: Option<PathBuf>,
+    /// Globs for the untrained tensors that are buffers, where the source does not tell those from frozen parameters.
+    pub buffers: Vec<String>,
+    /// For [`Target::Trainer`]; plain by default.
+    pub layout: Option<TrainerLayout>,
+    /// Where [`Target::Dcp`] puts the model: keys joined by dots. By default as in the source, or else `model`.
+    pub model_key: Option<String>,
+    /// Where it puts the optimizer. By default as in the source, or else `optimizer`.
+    pub optimizer_key: Option<String>,
     /// Globals, as `module.name`, that a framework's own files may name beyond those that it needs.
     pub allow_global: Vec<String>,
     /// Keep only the tensors that match one of these globs.
@@ -111,6 +164,10 @@ pub struct ConvertOptions {
     pub force: bool,
     /// Plan and check, but write nothing.
     pub dry_run: bool,
+    /// Keep an interrupted run's work, and go on from that of an earlier such run.
+    pub resume: bool,
+    /// Write only this process's share, as torchrun or Slurm number it; the last to finish commits.
+    pub distributed: bool,
 }
 
 /// The options of [`zero_to_fp32`](crate::zero_to_fp32).
@@ -125,6 +182,18 @@ pub struct ZeroToFp32Options {
     pub exclude_frozen_parameters: bool,
     /// The most tensor bytes in one file; 5 GB by default.
     pub max_shard_size: Option<u64>,
+    /// Replace an earlier output.
+    pub force: bool,
+}
+
+/// The options of [`ds_to_universal`](crate::ds_to_universal).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DsToUniversalOptions {
+    /// How to read the source. Prefixes are always kept, as DeepSpeed's script keeps them.
+    pub read: ReadOptions,
+    /// As in [`ConvertOptions::allow_global`].
+    pub allow_global: Vec<String>,
     /// Replace an earlier output.
     pub force: bool,
 }

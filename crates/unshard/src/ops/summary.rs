@@ -61,6 +61,10 @@ pub struct Summary {
     pub target: Target,
     /// True if nothing was written.
     pub dry_run: bool,
+    /// Whether this process put the output in place: false for a dry run, and for a rank that left that to another.
+    pub committed: bool,
+    /// The bytes that this process wrote.
+    pub bytes_written: u64,
     /// The output's files.
     pub files: Vec<WrittenFile>,
     /// Their total size.

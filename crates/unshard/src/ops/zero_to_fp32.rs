@@ -10,6 +10,7 @@ use crate::Result;
 use crate::checkpoint::Role;
 use crate::engine::Progress;
 use crate::formats::hf;
+use crate::formats::resume::Draft;
 use crate::storage::Kind;
 
 /// Writes the folder that DeepSpeed's script would: `pytorch_model.bin` or `model.safetensors`, sharded if large,
@@ -31,7 +32,8 @@ pub fn zero_to_fp32(
         checkpoint.weights.retain(|_, weight| weight.role != Role::Frozen);
         (checkpoint.lacks_frozen, checkpoint.missing) = (false, Vec::new());
     }
-    let plan = job.prepare(&mut checkpoint, Vec::new())?;
-    let output = hf::zero_to_fp32_folder(&checkpoint, safe_serialization, job.shard_size)?;
-    job.write(&checkpoint, plan, output, &mut report)
+    let mut draft = Draft::default();
+    job.prepare(&mut checkpoint, &mut draft)?;
+    draft.add(hf::zero_to_fp32_folder(&checkpoint, safe_serialization, job.shard_size)?);
+    job.write(&checkpoint, draft, &mut report)
 }

@@ -53,6 +53,10 @@ impl Writer<'_> {
                 self.emit(LONG1, &[bytes.len() as u8]);
                 self.out.extend_from_slice(bytes);
             }
+            Value::BigInt(bytes) => {
+                self.emit(LONG4, &(bytes.len() as u32).to_le_bytes());
+                self.out.extend_from_slice(bytes);
+            }
             Value::Float(number) => self.emit(BINFLOAT, &number.to_be_bytes()),
             Value::Str(text) => {
                 self.emit(BINUNICODE, &(text.len() as u32).to_le_bytes());
@@ -93,7 +97,7 @@ impl Writer<'_> {
                     self.out.push(BUILD);
                 }
             }
-            Value::BigInt(_) | Value::Global(_) | Value::Cycle => {
+            Value::Global(_) | Value::Cycle => {
                 return Err(Error::unsupported(format_args!("{value} cannot be written to a pickle")));
             }
         }

@@ -1,6 +1,8 @@
 //! Plans a `torch.save` zip. Zip libraries stream one member after another; this fixes every offset first, so
 //! that members can be filled in parallel. Each CRC comes after the bytes that it covers, as in torch's files.
 
+use std::ops::Range;
+
 use indexmap::IndexMap;
 
 use crate::Result;
@@ -28,15 +30,24 @@ pub fn is_weights_only(value: &Value) -> bool {
 
 /// Plans the file `name` that holds `value`. Clones of one tensor share a storage, which is how torch shows a tie.
 pub fn layout(name: &str, value: &Value) -> Result<FileLayout> {
+    let mut file = FileLayout::new(name);
+    append(&mut file, "", value)?;
+    Ok(file)
+}
+
+/// Adds a whole zip to the end of `file`, and tells where it is. `label` is what messages call `value`.
+pub fn append(file: &mut FileLayout, label: &str, value: &Value) -> Result<Range<u64>> {
     let mut storages = IndexMap::new();
     let pickled = pickle::dump(value, &mut |tensor| {
         tensor.check_readable()?;
         Ok(rebuild_call(tensor, storages.insert_full(tensor.address(), tensor.clone()).0))
     })?;
     let mut labels = IndexMap::new();
-    label_tensors(value, "", &mut labels);
+    label_tensors(value, label, &mut labels);
 
-    let mut zip = Zip { file: FileLayout::new(name), members: Vec::new() };
+    let base = file.len().next_multiple_of(DATA_ALIGNMENT);
+    file.push_bytes(&vec![0; (base - file.len()) as usize]);
+    let mut zip = Zip { file, base, members: Vec::new() };
     zip.add_bytes("data.pkl", &pickled);
     zip.add_bytes("byteorder", b"little");
     for (key, (address, tensor)) in storages.iter().enumerate() {
@@ -44,7 +55,8 @@ pub fn layout(name: &str, value: &Value) -> Result<FileLayout> {
         zip.add(&format!("data/{key}"), tensor.byte_len(), |file| file.push_tensor(label, tensor));
     }
     zip.add_bytes("version", b"3\n");
-    Ok(zip.finish())
+    zip.finish();
+    Ok(base..file.len())
 }
 
 /// Finds the key that each tensor is under, for error messages.
@@ -80,8 +92,10 @@ fn rebuild_call(tensor: &Tensor, key: usize) -> Value {
     Value::call(Value::global("torch._utils", "_rebuild_tensor_v3"), args)
 }
 
-struct Zip {
-    file: FileLayout,
+struct Zip<'a> {
+    file: &'a mut FileLayout,
+    /// Where the zip starts in the file. Its own offsets count from there.
+    base: u64,
     members: Vec<Member>,
 }
 
@@ -105,14 +119,14 @@ fn narrowed(number: u64) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }
 
-impl Zip {
+impl Zip<'_> {
     fn add_bytes(&mut self, name: &str, bytes: &[u8]) {
         self.add(name, bytes.len() as u64, |file| file.push_bytes(bytes));
     }
 
     fn add(&mut self, name: &str, len: u64, push_data: impl FnOnce(&mut FileLayout)) {
-        let (file, name) = (&mut self.file, format!("archive/{name}"));
-        let offset = file.len();
+        let (file, name) = (&mut *self.file, format!("archive/{name}"));
+        let offset = file.len() - self.base;
         // A zip64 block in the local header tells readers that the descriptor's sizes are wide.
         let zip64_len: u64 = if is_wide(len) { 20 } else { 0 };
         let unpadded = offset + 30 + name.len() as u64 + zip64_len + 4;
@@ -139,9 +153,9 @@ impl Zip {
         self.members.push(Member { name, offset, len, crc });
     }
 
-    fn finish(self) -> FileLayout {
-        let Self { mut file, members } = self;
-        let start = file.len();
+    fn finish(self) {
+        let Self { file, base, members } = self;
+        let start = file.len() - base;
         for &Member { ref name, offset, len, crc } in &members {
             let wide: Vec<u64> = [len, len, offset].into_iter().filter(|&number| is_wide(number)).collect();
             let extra_len = if wide.is_empty() { 0 } else { 4 + 8 * wide.len() as u16 };
@@ -165,11 +179,10 @@ impl Zip {
                 wide.iter().for_each(|number| put!(file, number));
             }
         }
-        let (end, count) = (file.len(), members.len() as u64);
+        let (end, count) = (file.len() - base, members.len() as u64);
         put!(file, 0x0606_4b50u32, 44u64, ZIP64_VERSION, ZIP64_VERSION, 0u32, 0u32, count, count, end - start, start);
         put!(file, 0x0706_4b50u32, 0u32, end, 1u32);
         let count = u16::try_from(count).unwrap_or(u16::MAX);
         put!(file, 0x0605_4b50u32, 0u16, 0u16, count, count, narrowed(end - start), narrowed(start), 0u16);
-        file
     }
 }

@@ -7,14 +7,17 @@ mod files;
 mod model_file;
 mod partitions;
 mod pipeline;
+mod rank_state;
 mod shards;
 mod stage0;
 mod stage3;
 mod universal;
+pub mod write;
 
 use indexmap::IndexMap;
 
 pub use files::{is_member, is_tag_folder, resolve_tag, universal_folder_of};
+pub use rank_state::add_rank_state;
 
 use self::files::TagFolder;
 use self::model_file::ModelFile;
@@ -66,11 +69,12 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
             .flatten()
             .fold(format!("DeepSpeed{version}"), |text, next| format!("{text}, {next}")),
         place: Some(folder.clone()),
-        key: None,
         side_folder: Some(side_folder(folder)),
         files: [tag.all_files(), std::mem::take(&mut checkpoint.origin.files)].concat(),
         world: first.data_parallel_size().map(|world| world.saturating_mul(models.len() as u64)),
         zero_stage: stage,
+        is_model_parallel: first.is_pipeline() || models.len() > 1,
+        ..Origin::default()
     };
     Ok(checkpoint)
 }
@@ -104,6 +108,8 @@ fn add_training_state(
     let outcome = models.iter().try_for_each(|model| {
         let shards = Shards::open(tag, model)?;
         shards.describe_run(&mut with_masters);
+        // Older model files with experts lack the config.
+        with_masters.state.extend((!shards.config.is_none()).then(|| ("ds_config".to_owned(), shards.config.clone())));
         if shards.is_stage3() {
             stage3::add_trained(&mut with_masters, model, &shards)
         } else {
@@ -143,4 +149,9 @@ fn set_master(weights: &mut IndexMap<String, Weight>, name: &str, master: Tensor
         }
     }
     Ok(())
+}
+
+/// Which of a group's parameters `round_robin_gradients` puts at each position.
+fn round_robin(count: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (0..ranks.min(count)).flat_map(move |first| (first..count).step_by(ranks))
 }

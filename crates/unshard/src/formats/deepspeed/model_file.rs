@@ -11,7 +11,7 @@ use crate::storage::Place;
 use crate::{Error, Result, parallel};
 
 /// Keys that describe how the files are laid out, and mean nothing once they are read.
-const LAYOUT_KEYS: &[&str] = &[
+pub const LAYOUT_KEYS: &[&str] = &[
     "module",
     "buffer_names",
     "optimizer",
@@ -27,6 +27,10 @@ const LAYOUT_KEYS: &[&str] = &[
     "sparse_tensor_module_names",
     "csr_tensor_module_names",
 ];
+
+/// The engine's own state, which is `None` where it has none. All other keys are the caller's.
+pub const ENGINE_KEYS: &[&str] =
+    &["lr_scheduler", "data_sampler", "random_ltd", "ds_config", "ds_version", "ds_autoep_layers", "autoep_layers"];
 
 #[derive(Clone)]
 pub struct Parameter {
@@ -217,7 +221,8 @@ impl ModelFile {
             untrained.for_each(|weight| weight.role = Role::Frozen);
         }
         checkpoint.step = self.get("global_steps").as_u64();
-        let state = self.value.named().filter(|(key, value)| !LAYOUT_KEYS.contains(key) && !value.is_none());
+        let is_absent = |key, value: &Value| value.is_none() && ENGINE_KEYS.contains(&key);
+        let state = self.value.named().filter(|(key, value)| !LAYOUT_KEYS.contains(key) && !is_absent(key, value));
         checkpoint.state.extend(state.map(|(key, value)| (key.to_owned(), value.clone())));
     }
 }

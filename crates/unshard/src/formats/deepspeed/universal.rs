@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::files::TagFolder;
 use super::model_file::ModelFile;
-use super::{experts, set_master};
+use super::{experts, round_robin, set_master};
 use crate::checkpoint::{Checkpoint, Dims, Group, Optimizer, Slots, Tensor, Value};
 use crate::containers::torch::TorchFile;
 use crate::error::listing;
@@ -28,6 +28,10 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
     let mut trained: IndexMap<String, (usize, Dims)> = IndexMap::new();
     for model in models {
         let unnamed = || super::model_file::unsupported("the universal layout and no `param_shapes`").at(&model.place);
+        // BF16_Optimizer, which has no `zero_stage`, ignores the setting.
+        let setting = model.get("ds_config").get("zero_optimization").get("round_robin_gradients");
+        let is_dealt = setting.as_bool() == Some(true) && !model.is_stage3() && !state.get("zero_stage").is_none();
+        let turns = model.data_parallel_size().filter(|_| is_dealt).unwrap_or(1).max(1) as usize;
         for (flat, params) in model.trained()?.ok_or_else(unnamed)?.into_iter().enumerate() {
             let lists_it =
                 |group: &Value| group.get("params").items().iter().any(|number| number.as_u64() == Some(flat as u64));
@@ -36,7 +40,9 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
             } else {
                 flat
             };
-            trained.extend(params.into_iter().map(|param| (param.name, (group, param.shape))));
+            let mut params: Vec<_> = round_robin(params.len(), turns).zip(params).collect();
+            params.sort_by_key(|(index, _)| *index);
+            trained.extend(params.into_iter().map(|(_, param)| (param.name, (group, param.shape))));
         }
     }
     if let Some(name) =

@@ -100,24 +100,12 @@ impl SideFolders {
             let templates = folder.list()?.into_iter().filter(|name| name.ends_with(".jinja"));
             chosen.extend(templates.map(|name| (format!("{TEMPLATE_FOLDER}/{name}"), folder.join(&name))));
         }
-        let mut files = Layout::new();
-        for (name, place) in chosen.into_iter().filter(|(_, place)| !place.is_folder()) {
-            let bytes = place.open()?;
-            match sniff(&bytes) {
-                Ok(_) => dropped.push(format!("{name} (it holds a pickle or weights)")),
-                Err(error) if error.kind() == ErrorKind::Incomplete => return Err(error),
-                // transformers cannot read JSON that an editor gave a byte order mark.
-                Err(_) if name.ends_with(".json") && matches!(bytes.head(1)?[..], [0xef | 0xfe | 0xff]) => {
-                    files.push(FileLayout::of_bytes(name, place.read_text()?.as_bytes()));
-                }
-                Err(_) => {
-                    let mut file = FileLayout::new(&name);
-                    file.push_tensor(&name, &Tensor::stored(&name, bytes.clone(), Dtype::U8, &[bytes.len])?);
-                    files.push(file);
-                }
-            }
-        }
-        Ok(files)
+        copy(chosen, dropped)
+    }
+
+    /// Copies of those of `names` that there are.
+    pub fn copies<'a>(&self, names: impl Iterator<Item = &'a str>, dropped: &mut Vec<String>) -> Result<Layout> {
+        copy(names.filter_map(|name| Some((name.to_owned(), self.find(name).next()?))).collect(), dropped)
     }
 
     /// Python files that follow transformers' naming or that an `auto_map` names, and those that they import.
@@ -144,4 +132,25 @@ impl SideFolders {
         }
         Ok(files)
     }
+}
+
+fn copy(chosen: Vec<(String, Place)>, dropped: &mut Vec<String>) -> Result<Layout> {
+    let mut files = Layout::new();
+    for (name, place) in chosen.into_iter().filter(|(_, place)| !place.is_folder()) {
+        let bytes = place.open()?;
+        match sniff(&bytes) {
+            Ok(_) => dropped.push(format!("{name} (it holds a pickle or weights)")),
+            Err(error) if error.kind() == ErrorKind::Incomplete => return Err(error),
+            // transformers cannot read JSON that an editor gave a byte order mark.
+            Err(_) if name.ends_with(".json") && matches!(bytes.head(1)?[..], [0xef | 0xfe | 0xff]) => {
+                files.push(FileLayout::of_bytes(name, place.read_text()?.as_bytes()));
+            }
+            Err(_) => {
+                let mut file = FileLayout::new(&name);
+                file.push_tensor(&name, &Tensor::stored(&name, bytes.clone(), Dtype::U8, &[bytes.len])?);
+                files.push(file);
+            }
+        }
+    }
+    Ok(files)
 }

@@ -5,7 +5,7 @@ use super::distributed;
 use crate::checkpoint::{Checkpoint, Value};
 use crate::containers::torch::TorchFile;
 use crate::error::missing_ranks;
-use crate::formats::{GATHER_HINT, Reading, nested, numbers_in};
+use crate::formats::{GATHER_HINT, Reading, nested, numbers_in, resume};
 use crate::storage::Place;
 use crate::{Error, ErrorKind, Result, parallel};
 
@@ -97,4 +97,16 @@ pub fn add_optimizer(checkpoint: &mut Checkpoint, model_file: &Place, reading: &
     nested::add_optimizers(checkpoint, &[&joined.value], true);
     checkpoint.origin.files.extend(joined.files);
     Ok(())
+}
+
+/// Adds the scheduler and the random generators, which verl keeps in a further file for each rank.
+pub fn add_rank_state(checkpoint: &mut Checkpoint) -> Result<()> {
+    let extra = |model: &Place| {
+        let [world, rank] = numbers_in(&model.name(), "model_world_size_#_rank_#.pt")?;
+        Some((rank, model.parent().join(&format!("extra_state_world_size_{world}_rank_{rank}.pt"))))
+    };
+    let files: Vec<_> = checkpoint.origin.files.iter().filter_map(extra).filter(|(_, file)| file.is_file()).collect();
+    let saved = parallel::try_map(&files, |(rank, file)| Ok((*rank, TorchFile::open(file.open()?)?.value()?)))?;
+    checkpoint.origin.files.extend(files.into_iter().map(|(_, file)| file));
+    resume::ranks::add(checkpoint, &saved)
 }

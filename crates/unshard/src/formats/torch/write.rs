@@ -1,5 +1,8 @@
 //! One file for `torch.load(weights_only=True)`.
 
+use std::collections::HashMap;
+
+pub use super::ranks::add_rank_state;
 use crate::Result;
 use crate::checkpoint::{Checkpoint, FileLayout, Naming, Optimizer, Value};
 use crate::containers::torch::{self, is_weights_only};
@@ -10,15 +13,16 @@ pub fn layout(checkpoint: &Checkpoint, name: &str, dropped: &mut Vec<String>) ->
     let tensor = |name: &String| weights[weights[name].tied_to.as_ref().unwrap_or(name)].stored.clone().into();
     let model = Value::dict(weights.keys().map(|name| (&**name, tensor(name))));
     match &checkpoint.optimizer {
-        Some(optimizer) => {
-            torch::layout(name, &Value::dict([("model", model), ("optimizer", state_dict(optimizer, dropped))]))
-        }
+        Some(optimizer) => torch::layout(
+            name,
+            &Value::dict([("model", model), ("optimizer", optimizer_state_dict(optimizer, dropped))]),
+        ),
         None => torch::layout(name, &model),
     }
 }
 
 /// Keyed by name, as `get_state_dict` gives it. `Optimizer.load_state_dict` goes by position and takes it too.
-fn state_dict(optimizer: &Optimizer, dropped: &mut Vec<String>) -> Value {
+pub fn optimizer_state_dict(optimizer: &Optimizer, dropped: &mut Vec<String>) -> Value {
     let key = |name: &String| match (optimizer.naming, name.parse()) {
         (Naming::Numbered, Ok(number)) => Value::Int(number),
         _ => name.as_str().into(),
@@ -42,4 +46,20 @@ fn state_dict(optimizer: &Optimizer, dropped: &mut Vec<String>) -> Value {
         loadable(&format!("param_groups.{index}"), &mut group.options.named()).with("params", params)
     });
     Value::dict([("state", state), ("param_groups", Value::List(groups.collect()))])
+}
+
+/// A state dict that is keyed by name as `Optimizer.state_dict` gives it: numbered, with the names in its groups.
+pub fn numbered(state_dict: &Value) -> Value {
+    let groups = state_dict.get("param_groups").items();
+    let names = groups.iter().flat_map(|group| group.get("params").items()).filter_map(Value::as_str);
+    let numbers: HashMap<&str, u64> = names.zip(0..).collect();
+    let number = |key: &Value| key.as_str().and_then(|name| numbers.get(name)).map_or(key.clone(), |&n| n.into());
+    let group = |group: &Value| {
+        let names = group.get("params");
+        let group = group.with("params", Value::List(names.items().iter().map(number).collect()));
+        if numbers.is_empty() { group } else { group.with("param_names", names.clone()) }
+    };
+    let states = state_dict.get("state").as_entries().unwrap_or_default().iter();
+    let states = Value::dict(states.map(|(key, slots)| (number(key), slots.clone())));
+    Value::dict([("state", states), ("param_groups", Value::List(groups.iter().map(group).collect()))])
 }

@@ -1,0 +1,271 @@
+//! Writes DeepSpeed's own files for another world size, stage or expert-parallel size.
+//!
+//! The engine loads optimizer state by position and checks no name, so a wrong order would load without a word.
+//! Everything here reproduces what the new engine will build from the same model and groups.
+
+mod buffers;
+mod experts;
+mod model;
+mod partitions;
+mod scaler;
+mod settings;
+mod stage3;
+mod universal;
+
+pub use scaler::make_plain as make_scaler_plain;
+pub use settings::Request;
+
+use self::buffers::FlatGroup;
+use self::experts::Layers;
+use self::partitions::Partitions;
+use self::settings::Settings;
+use self::stage3::SubGroups;
+use super::model_file::LAYOUT_KEYS;
+use crate::checkpoint::{Checkpoint, Dtype, FileLayout, Value};
+use crate::error::listing;
+use crate::formats::resume::{self, Draft, groups, ranks, roles};
+use crate::formats::{scalar, trainer};
+use crate::storage::Place;
+use crate::{Error, Result};
+
+/// The release whose layout this is, for a source that has none of its own.
+const VERSION: &str = "0.20.3";
+/// Where the other state keeps a tag that is not `global_step<N>`.
+const TAG_KEY: &str = "ds_tag";
+/// What people call their scheduler's state.
+const SCHEDULER_KEYS: &[&str] =
+    &["scheduler.pt", "scheduler.bin", "scheduler", "scheduler_state_dict", "lr_scheduler_state_dict"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Zero,
+    Universal,
+    /// The tag folder of a universal checkpoint alone, as `ds_to_universal` writes it.
+    UniversalTag,
+}
+
+/// A checkpoint whose groups and state are as the new job will look for them.
+pub struct Prepared {
+    settings: Settings,
+    form: Form,
+    tag: String,
+    assumed_buffers: Vec<String>,
+    /// The scaler and the clipping, which the shards hold.
+    shard_state: Vec<(&'static str, Value)>,
+}
+
+/// What the new engine builds.
+struct Engine<'a> {
+    checkpoint: &'a Checkpoint,
+    settings: &'a Settings,
+    assumed_buffers: &'a [String],
+    shard_state: &'a [(&'static str, Value)],
+    layers: Layers,
+    groups: Vec<FlatGroup<'a>>,
+}
+
+fn list(items: impl IntoIterator<Item = impl Into<Value>>) -> Value {
+    Value::List(items.into_iter().map(Into::into).collect())
+}
+
+pub fn prepare(checkpoint: &mut Checkpoint, request: &Request, form: Form, draft: &mut Draft) -> Result<Prepared> {
+    let optimizer = groups::named(checkpoint, "ZeRO files")?;
+    if form == Form::Zero {
+        groups::require_hyperparameters(optimizer)?;
+    }
+    let [assumed_buffers, assumed_frozen] = roles::settle(checkpoint, draft);
+    groups::named(checkpoint, "ZeRO files")?;
+    let settings = Settings::new(checkpoint, request, form != Form::Zero, draft)?;
+    if settings.stage == 3 && assumed_buffers.len() + assumed_frozen.len() > 0 {
+        let kinds = [("buffers", &assumed_buffers), ("frozen parameters", &assumed_frozen)].into_iter();
+        let kinds = kinds.filter(|(_, names)| !names.is_empty());
+        let kinds: Vec<_> = kinds.map(|(kind, names)| format!("as {kind}, {}", listing(names))).collect();
+        draft.note(format_args!(
+            "the source does not say what its untrained tensors are, and they were written {}; if DeepSpeed reports \
+             a size mismatch, name the buffers with --buffers",
+            kinds.join("; ")
+        ));
+    }
+    if form == Form::Zero && checkpoint.origin.is_model_parallel {
+        draft.warn("these files are for a job that holds the whole model, without tensor or pipeline parallelism");
+    }
+    if let Some(config) = request.config.as_ref().filter(|_| trainer::is_run(checkpoint)) {
+        trainer::regroup_for_deepspeed(checkpoint, config, draft)?;
+    }
+    arrange_groups(checkpoint, request, &settings)?;
+
+    let mut shard_state = scaler::take(checkpoint, &settings, draft);
+    // A saved limit overrules the config's, so a new config has the last word.
+    let saved = checkpoint.state.shift_remove("clip_grad");
+    let configured = scalar(settings.config.get("gradient_clipping"))?.map(Value::Float);
+    let limit = if settings.is_config_new { configured } else { saved };
+    shard_state.extend(limit.filter(|_| settings.stage < 3).map(|limit| ("clip_grad", limit)));
+    arrange_state(checkpoint, &settings, draft)?;
+
+    let saved_tag = checkpoint.state.shift_remove(TAG_KEY);
+    let saved_tag = saved_tag.as_ref().and_then(Value::as_str).filter(|tag| is_plain_tag(tag));
+    let tag = match saved_tag {
+        _ if resume::is_lightning(checkpoint) => "checkpoint".to_owned(),
+        Some(tag) if !trainer::is_run(checkpoint) => tag.to_owned(),
+        _ if trainer::is_accelerate_run(checkpoint) => "pytorch_model".to_owned(),
+        _ => format!("global_step{}", checkpoint.step.unwrap_or(0)),
+    };
+    Ok(Prepared { settings, form, tag, assumed_buffers, shard_state })
+}
+
+fn is_plain_tag(tag: &str) -> bool {
+    !tag.is_empty() && !tag.starts_with(['.', ' ']) && !tag.starts_with("latest") && !tag.contains(['/', '\0', '\n'])
+}
+
+fn arrange_groups(checkpoint: &mut Checkpoint, request: &Request, settings: &Settings) -> Result<()> {
+    let layers = Layers::of(checkpoint);
+    if settings.stage == 3 && !layers.0.is_empty() {
+        return Err(Error::unsupported("DeepSpeed's MoE layer does not run at stage 3").hint("pass --stage 1 or 2"));
+    }
+    // The engine drops empty groups before it numbers any.
+    let groups = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.groups.iter().cloned().enumerate());
+    let groups = groups.filter(|(_, group)| !group.params.is_empty()).collect();
+    let groups = layers.regroup(checkpoint, groups, request.expert_ranks, settings.world)?;
+    groups::regroup(checkpoint, groups);
+    Ok(())
+}
+
+/// Gives the engine its step count and its scheduler, and keeps the caller's keys off those of the layout.
+fn arrange_state(checkpoint: &mut Checkpoint, settings: &Settings, draft: &mut Draft) -> Result<()> {
+    if checkpoint.step.is_none() {
+        let states = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.state.values());
+        let step = states.filter_map(|slots| slots.get("step")).next().map(scalar).transpose()?.flatten();
+        checkpoint.step = step.map(|step| step as u64);
+        draft.note(format_args!(
+            "the source has no step count, so `global_steps` is the optimizer's: {}",
+            step.unwrap_or(0.0)
+        ));
+    }
+    let state = &mut checkpoint.state;
+    if settings.is_config_new || !state.contains_key("ds_config") {
+        let named = ["lr_scheduler"].iter().chain(SCHEDULER_KEYS);
+        let scheduler = named.filter_map(|key| state.get(*key)).find(|state| !state.is_none()).cloned();
+        let epoch = scheduler.as_ref().and_then(|scheduler| scheduler.get("last_epoch").as_u64());
+        // DeepSpeed's own schedulers count from -1, and keep nothing else.
+        let own = epoch.filter(|_| !settings.config.get("scheduler").is_none());
+        let own = own.map(|epoch| Value::dict([("last_batch_iteration", Value::Int(epoch as i64 - 1))]));
+        state.extend(own.or(scheduler).map(|scheduler| ("lr_scheduler".to_owned(), scheduler)));
+    }
+    for state in checkpoint.rank_state.values_mut().chain([state]) {
+        for key in LAYOUT_KEYS.iter().filter(|key| state.shift_remove(**key).is_some()) {
+            draft.leave_out(format_args!("{key} (DeepSpeed uses that key itself)"));
+        }
+    }
+    Ok(())
+}
+
+/// Notes the source's tag if its user chose it, as the job may ask for it by name.
+pub fn remember_tag(checkpoint: &mut Checkpoint) {
+    let origin = &checkpoint.origin;
+    let tag = origin.place.as_ref().filter(|place| origin.format == super::FORMAT && !place.join("zero").is_folder());
+    let tag = tag.map(Place::name).filter(|tag| *tag != format!("global_step{}", checkpoint.step.unwrap_or(0)));
+    let tag = tag.filter(|_| !resume::is_lightning(checkpoint));
+    checkpoint.state.extend(tag.map(|tag| (TAG_KEY.to_owned(), tag.as_str().into())));
+}
+
+impl Prepared {
+    /// The ranks of the new job, if the files are for one number of them.
+    pub fn world(&self) -> Option<u64> {
+        (self.form == Form::Zero).then_some(self.settings.world)
+    }
+
+    pub fn write(&self, checkpoint: &mut Checkpoint, draft: &mut Draft) -> Result<()> {
+        let Self { settings, form, tag, assumed_buffers, shard_state } = self;
+        // Only at stage 3 does each rank load a model file of its own.
+        if (settings.stage < 3 || *form != Form::Zero) && ranks::pack(checkpoint) {
+            draft.warn(format_args!(
+                "every rank loads the same model file, so each one's own state is in client_state[\"{}\"][str(rank)]",
+                ranks::KEY
+            ));
+        }
+        let checkpoint = &*checkpoint;
+        let groups = checkpoint.optimizer.iter().flat_map(|optimizer| &optimizer.groups);
+        let groups = groups.map(|group| FlatGroup::new(checkpoint, group, settings)).collect::<Result<_>>()?;
+        let layers = Layers::of(checkpoint);
+        let engine = Engine { checkpoint, settings, assumed_buffers, shard_state, layers, groups };
+        let folder = if *form == Form::UniversalTag { String::new() } else { format!("{tag}/") };
+        if settings.stage == 3 {
+            let sub_groups = SubGroups::new(&engine.groups, settings);
+            engine.add_files(
+                &folder,
+                *form,
+                sub_groups.param_shapes(),
+                &|rank| sub_groups.shard(&engine, rank),
+                draft,
+            )?;
+        } else {
+            let partitions = Partitions::new(&engine.groups, &engine.layers, settings)?;
+            engine.add_files(
+                &folder,
+                *form,
+                partitions.param_shapes(),
+                &|rank| partitions.shard(&engine, rank),
+                draft,
+            )?;
+        }
+        let (stage, world) = (settings.stage, settings.world);
+        let pointer = match form {
+            Form::Zero => {
+                draft.note(format_args!("for ZeRO stage {stage} in {} with a world size of {world}", settings.dtype));
+                "latest"
+            }
+            Form::Universal | Form::UniversalTag => {
+                let stages = if stage == 3 { "3" } else { "1 or 2" };
+                draft.note(format_args!("for ZeRO stage {stages} with `checkpoint.load_universal` set in its config"));
+                "latest_universal"
+            }
+        };
+        draft
+            .output
+            .layout
+            .extend((*form != Form::UniversalTag).then(|| FileLayout::of_bytes(pointer, tag.as_bytes())));
+        Ok(())
+    }
+}
+
+impl Engine<'_> {
+    fn add_files(
+        &self,
+        folder: &str,
+        form: Form,
+        param_shapes: Value,
+        shard: &dyn Fn(u64) -> Result<Value>,
+        draft: &mut Draft,
+    ) -> Result<()> {
+        if form == Form::Zero {
+            let prefix = if self.settings.dtype == Dtype::Bf16 { "bf16_" } else { "" };
+            for rank in 0..self.settings.world {
+                let (config, version) = (self.settings.config.clone(), self.version());
+                let file = [("optimizer_state_dict", shard(rank)?), ("ds_config", config), ("ds_version", version)];
+                draft.save(
+                    &format!("{folder}{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"),
+                    &Value::dict(file),
+                )?;
+            }
+        } else {
+            self.add_universal_files(folder, draft)?;
+            self.add_universal_state(folder, &shard(0)?, draft)?;
+        }
+        self.add_model_files(folder, &param_shapes, draft)
+    }
+
+    fn version(&self) -> Value {
+        self.checkpoint
+            .state
+            .get("ds_version")
+            .filter(|version| version.as_str().is_some())
+            .cloned()
+            .unwrap_or(VERSION.into())
+    }
+
+    /// What the shards of all stages have.
+    fn shard_fields(&self) -> Vec<(&'static str, Value)> {
+        let stage = Value::global("deepspeed.runtime.zero.config", "ZeroStageEnum");
+        [self.shard_state, &[("zero_stage", Value::call(stage, vec![self.settings.stage.into()]))]].concat()
+    }
+}

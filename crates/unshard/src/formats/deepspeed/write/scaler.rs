@@ -1,0 +1,88 @@
+//! The loss scaler. Loading replaces the engine's own with the saved one, so it must fit the new job's precision.
+
+use super::settings::Settings;
+use crate::checkpoint::{Checkpoint, Dtype, Value};
+use crate::formats::resume::Draft;
+
+const MODULE: &str = "deepspeed.runtime.fp16.loss_scaler";
+const KEY: &str = "loss_scaler";
+/// Stage 0 keeps these in its optimizer's own dict.
+const LOOSE_KEYS: &[&str] =
+    &["cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis"];
+
+/// Turns DeepSpeed's scaler into a dict of its attributes, which loads where DeepSpeed is not installed.
+pub fn make_plain(checkpoint: &mut Checkpoint) {
+    let state = &mut checkpoint.state;
+    if let Some(scaler) = state.get_mut(KEY)
+        && let Some(object) = scaler.as_object()
+        && matches!(object.class.as_global(), Some((MODULE, "LossScaler" | "DynamicLossScaler")))
+    {
+        *scaler = object.state.clone();
+    } else if checkpoint.origin.zero_stage == Some(0) && state.contains_key("cur_scale") {
+        let dynamic = ("dynamic", state.get("dynamic_loss_scale").cloned().unwrap_or(Value::Bool(false)));
+        let loose = LOOSE_KEYS.iter().filter_map(|&key| Some((key, state.shift_remove(key)?)));
+        let scaler = Value::dict(loose.chain([dynamic]).filter(|(_, value)| !value.is_none()));
+        state.insert(KEY.into(), scaler);
+    }
+}
+
+/// Takes the scaler out of the other state, and returns the shard's fields for it.
+pub fn take(checkpoint: &mut Checkpoint, settings: &Settings, draft: &mut Draft) -> Vec<(&'static str, Value)> {
+    let state = &mut checkpoint.state;
+    let is_ours = state.get(KEY).is_some_and(|scaler| !scaler.get("cur_scale").is_none());
+    let saved = is_ours.then(|| state.shift_remove(KEY)).flatten().unwrap_or_default();
+    let overflow = state.shift_remove("overflow").unwrap_or(Value::Bool(false));
+    state.shift_remove("dynamic_loss_scale");
+    let was_dynamic = saved.get("dynamic").as_bool().unwrap_or(!saved.get("scale_window").is_none());
+    let was_scaled = was_dynamic || !matches!(saved.get("cur_scale"), Value::None | Value::Int(1) | Value::Float(1.0));
+
+    let fp16 = settings.config.get("fp16");
+    let fixed_scale = Some(fp16.get("loss_scale")).filter(|scale| match scale {
+        Value::Int(scale) => *scale != 0,
+        Value::Float(scale) => *scale != 0.0,
+        _ => false,
+    });
+    let fixed = |scale: &Value| Value::dict([("cur_scale", scale.clone()), ("dynamic", Value::Bool(false))]);
+    let (is_dynamic, attributes) = if settings.dtype != Dtype::F16 {
+        if was_scaled {
+            draft.leave_out(format_args!("loss_scaler (a {} job does not scale its loss)", settings.dtype));
+        } else if !is_ours && settings.stage < 3 {
+            // The engine then keeps its own, whatever its precision.
+            return Vec::new();
+        }
+        (false, fixed(&Value::Float(1.0)))
+    } else if let Some(scale) = fixed_scale.or((was_scaled && !was_dynamic).then(|| saved.get("cur_scale"))) {
+        (false, fixed(scale))
+    } else {
+        let grad_scaler = ["scaler.pt", "scaler"].iter().filter_map(|key| state.get(*key));
+        let torch_scale = grad_scaler.map(|scaler| scaler.get("scale")).find(|scale| !scale.is_none());
+        let kept = saved.named().filter(|_| was_dynamic);
+        (true, kept.fold(fresh(fp16, torch_scale), |all, (key, value)| all.with(key, value.clone())))
+    };
+    let class = if is_dynamic { "DynamicLossScaler" } else { "LossScaler" };
+    let scaler = Value::instance(MODULE, class, attributes);
+    vec![(KEY, scaler), ("dynamic_loss_scale", Value::Bool(is_dynamic)), ("overflow", overflow)]
+}
+
+/// The attributes of the `DynamicLossScaler` that the config's `fp16` section makes.
+fn fresh(fp16: &Value, scale: Option<&Value>) -> Value {
+    let setting = |key, default| match fp16.get(key) {
+        Value::None | Value::Str(_) => default,
+        set => set.clone(),
+    };
+    let first_scale = Value::Int(1 << fp16.get("initial_scale_power").as_u64().unwrap_or(16).min(62));
+    Value::dict([
+        ("cur_scale", scale.cloned().unwrap_or(first_scale)),
+        ("dynamic", Value::Bool(true)),
+        ("cur_iter", Value::Int(0)),
+        ("last_overflow_iter", Value::Int(-1)),
+        ("scale_factor", Value::Float(2.0)),
+        ("scale_window", setting("loss_scale_window", Value::Int(1000))),
+        ("min_scale", setting("min_loss_scale", Value::Int(1))),
+        ("delayed_shift", setting("hysteresis", Value::Int(2))),
+        ("cur_hysteresis", setting("hysteresis", Value::Int(2))),
+        ("consecutive_hysteresis", setting("consecutive_hysteresis", Value::Bool(false))),
+        ("raise_error_at_min_scale", Value::Bool(true)),
+        ("dtype", Value::global("torch", "float16")),
+    ])
+}

@@ -1,0 +1,150 @@
+//! The settings of the new job that decide where each value lies.
+
+use crate::checkpoint::{Checkpoint, Dtype, Role, Value};
+use crate::formats::resume::Draft;
+use crate::formats::{scalar, trainer};
+use crate::{Error, Result};
+
+const DEFAULT_SUB_GROUP_SIZE: u64 = 1_000_000_000;
+
+/// What the user said of the new job. The rest is as in the source.
+#[derive(Default)]
+pub struct Request {
+    pub world: Option<u64>,
+    pub stage: Option<u64>,
+    pub expert_ranks: Option<u64>,
+    pub dtype: Option<Dtype>,
+    /// Its DeepSpeed config.
+    pub config: Option<Value>,
+}
+
+pub struct Settings {
+    pub world: u64,
+    pub stage: u64,
+    /// The dtype that the model runs in.
+    pub dtype: Dtype,
+    /// Whether that is not what the source's weights are in, so that all trained ones take it.
+    pub is_recast: bool,
+    pub is_round_robin: bool,
+    pub is_aligned: bool,
+    pub sub_group_size: u64,
+    pub config: Value,
+    /// Whether `config` is the new job's, rather than the source's.
+    pub is_config_new: bool,
+}
+
+fn is_on(value: &Value) -> bool {
+    matches!(value, Value::Bool(true) | Value::Int(1)) || matches!(value.as_str(), Some("true" | "True"))
+}
+
+/// The dtype that a config runs the model in, unless it leaves that to the Trainer with "auto".
+fn configured_dtype(config: &Value) -> Option<Dtype> {
+    let switches = [("bf16", Dtype::Bf16), ("bfloat16", Dtype::Bf16), ("fp16", Dtype::F16)];
+    let switches = switches.map(|(key, dtype)| (config.get(key).get("enabled"), dtype));
+    let is_open = switches.iter().any(|(switch, _)| switch.as_str() == Some("auto"));
+    switches.iter().find(|(switch, _)| is_on(switch)).map(|(_, dtype)| *dtype).or((!is_open).then_some(Dtype::F32))
+}
+
+/// A flag's value or the config's, which must not differ.
+fn agreed<T: PartialEq + std::fmt::Display>(flag: &str, given: Option<T>, configured: Option<T>) -> Result<Option<T>> {
+    match (given, configured) {
+        (Some(given), Some(configured)) if given != configured => {
+            Err(Error::invalid(format_args!("{flag} contradicts --ds-config"))
+                .compare(format_args!("{configured}, as in the config"), given)
+                .hint(format_args!("leave {flag} out, or change the config")))
+        }
+        (given, configured) => Ok(given.or(configured)),
+    }
+}
+
+impl Settings {
+    pub fn new(checkpoint: &Checkpoint, request: &Request, is_universal: bool, draft: &mut Draft) -> Result<Self> {
+        let saved = checkpoint.state.get("ds_config").unwrap_or(&Value::None);
+        if request.config.is_none() && saved.as_str().is_some() && !is_universal {
+            draft.warn(
+                "the source has only the path of its config, so the layout is DeepSpeed's default; if the job sets \
+                 round_robin_gradients, parameter_alignment or sub_group_size, pass --ds-config",
+            );
+        }
+        let config = request.config.as_ref().unwrap_or(saved);
+        let zero = config.get("zero_optimization");
+        let stage_in = |config: &Value| config.get("zero_optimization").get("stage").as_u64();
+        let stage = agreed("--stage", request.stage, request.config.as_ref().and_then(stage_in))?;
+        let old_stage = checkpoint.origin.zero_stage.or(stage_in(saved)).filter(|&stage| stage > 0);
+        let stage = match stage.or(old_stage).or(is_universal.then_some(2)) {
+            Some(stage @ 1..=3) => stage,
+            Some(other) => {
+                let error = Error::invalid("there are no ZeRO files for this stage").compare("1, 2 or 3", other);
+                return Err(error.hint("resume with ZeRO, or write plain state with --to torch --optimizer"));
+            }
+            None => {
+                return Err(Error::invalid("the source did not use ZeRO, so the new job's stage is not known")
+                    .hint("pass --stage 1, 2 or 3, or the job's config to --ds-config"));
+            }
+        };
+        let world = request.world.or(checkpoint.origin.world).or(is_universal.then_some(1)).ok_or_else(|| {
+            Error::invalid("the source does not say how many ranks it ran on").hint("pass the new job's with --world")
+        })?;
+
+        let (dtype, is_recast) = Self::dtype(checkpoint, request, saved)?;
+        // Then the engine builds a BF16_Optimizer, which loads these files but never reorders or aligns.
+        let is_bf16_optimizer = stage == 1
+            && dtype == Dtype::Bf16
+            && config.get("data_types").get("grad_accum_dtype").as_str() == Some("fp32")
+            && zero.get("offload_optimizer").get("device").as_str() != Some("cpu")
+            && !is_on(zero.get("cpu_offload"));
+        let mut zero = zero.with("stage", stage.into());
+        if is_bf16_optimizer {
+            zero = zero.without(&["round_robin_gradients", "parameter_alignment"]);
+        }
+        let sub_group_size = match zero.get("sub_group_size") {
+            Value::Str(text) => text.parse().ok(),
+            number => scalar(number)?,
+        };
+        let mut config = config.without(&["tensor_parallel", "pipeline"]).with("zero_optimization", zero.clone());
+        if configured_dtype(&config) != Some(dtype) {
+            for (key, on) in [("bf16", Dtype::Bf16), ("fp16", Dtype::F16)] {
+                let section = config.get(key).with("enabled", Value::Bool(dtype == on));
+                config = config.without(&["bfloat16"]).with(key, section);
+            }
+        }
+        Ok(Self {
+            world,
+            stage,
+            dtype,
+            is_recast,
+            is_round_robin: is_on(zero.get("round_robin_gradients")),
+            is_aligned: is_on(zero.get("parameter_alignment")),
+            sub_group_size: sub_group_size.map_or(DEFAULT_SUB_GROUP_SIZE, |size| size as u64),
+            config,
+            is_config_new: request.config.is_some(),
+        })
+    }
+
+    fn dtype(checkpoint: &Checkpoint, request: &Request, saved: &Value) -> Result<(Dtype, bool)> {
+        // The Trainer adds its own precision to a config that has none.
+        let is_left_to_trainer = |config: &&Value| {
+            trainer::is_run(checkpoint) && ["bf16", "bfloat16", "fp16"].iter().all(|key| config.get(key).is_none())
+        };
+        let configured = request.config.as_ref().filter(|config| !is_left_to_trainer(config));
+        let asked = agreed("--dtype", request.dtype, configured.and_then(configured_dtype))?;
+        let trained = || checkpoint.weights.values().filter(|weight| weight.role == Role::Trained);
+        let stored = trained().map(|weight| weight.stored.dtype()).min_by_key(|dtype| dtype.size());
+        // A format with one copy of the weights has the masters, and only the config tells what the model ran in.
+        let lost_its_copies = saved.as_entries().is_some() && trained().all(|weight| weight.master.is_none());
+        let ran_in = configured_dtype(saved).filter(|_| lost_its_copies && stored == Some(Dtype::F32));
+        let dtype = asked.or(ran_in).or(stored.filter(|dtype| dtype.is_wide_float())).unwrap_or(Dtype::F32);
+        Ok((dtype, Some(dtype) != stored))
+    }
+
+    /// Whether the engine builds FusedAdam or DeepSpeedCPUAdam, if the config says.
+    pub fn builds_fused_adam(&self) -> bool {
+        let optimizer = self.config.get("optimizer");
+        optimizer.get("type").as_str().is_some_and(|name| matches!(&*name.to_lowercase(), "adam" | "adamw"))
+            && !is_on(optimizer.get("params").get("torch_adam"))
+    }
+
+    pub fn puts_data_before_experts(&self) -> bool {
+        is_on(self.config.get("use_data_before_expert_parallelism"))
+    }
+}

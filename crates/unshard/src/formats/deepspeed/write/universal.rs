@@ -1,0 +1,114 @@
+//! The universal layout: a folder for each parameter, with whole tensors, which DeepSpeed loads by name at any size.
+
+use super::{Engine, experts, list};
+use crate::checkpoint::{Dtype, Role, Value};
+use crate::error::listing;
+use crate::formats::resume::Draft;
+use crate::formats::scalar;
+use crate::{Error, Result};
+
+const STATE_FILE: &str = "optimizer_state.pt";
+
+/// A name becomes a file's, so it must be one part of a path.
+fn file_name(name: &str) -> Result<&str> {
+    if matches!(name, "" | "." | ".." | STATE_FILE) || name.contains(['/', '\0']) || name.len() > 250 {
+        return Err(Error::unsupported("the universal layout needs names that can be those of files")
+            .about(name)
+            .hint("use --to zero, or change the name with --rename"));
+    }
+    Ok(name)
+}
+
+impl Engine<'_> {
+    pub fn add_universal_files(&self, folder: &str, draft: &mut Draft) -> Result<()> {
+        self.check_universal(draft)?;
+        let is_stage3 = self.settings.stage == 3;
+        let mut save = |name: &str, slot: &str, value: &Value| {
+            draft.save(&format!("{folder}zero/{}/{}.pt", file_name(name)?, file_name(slot)?), value)
+        };
+        for (group, param) in self.groups.iter().flat_map(|group| group.params.iter().map(move |param| (group, param)))
+        {
+            // Stage 3 has them flat and bare, and the step in one place.
+            let shape = if is_stage3 { &[param.count()] } else { param.weight.stored.shape() };
+            let columns: Vec<_> = param.columns.iter().map(|column| column.window(0, shape)).collect::<Result<_>>()?;
+            let state = group.state(&columns[1..]).with("fp32", columns[0].clone().into());
+            for (slot, value) in state.named() {
+                let is_column = value.as_tensor().is_some_and(|t| columns.iter().any(|c| c.address() == t.address()));
+                match (is_column, is_stage3) {
+                    (true, false) => save(param.name, slot, &Value::dict([("param", value.clone())]))?,
+                    (true, true) => save(param.name, slot, value)?,
+                    (false, false) if slot == "step" => save(param.name, slot, value)?,
+                    (false, _) if slot == "step" => {}
+                    (false, _) => {
+                        return Err(Error::unsupported(format_args!("the universal layout has no place for `{slot}`"))
+                            .about(param.name)
+                            .hint("use --to zero"));
+                    }
+                }
+            }
+        }
+        // DeepSpeed's script adds these, for a job that trains what this one did not.
+        let is_untrained =
+            |weight: &crate::checkpoint::Weight| weight.role != Role::Trained || weight.tied_to.is_some();
+        for (name, weight) in self.checkpoint.weights.iter().filter(|(_, weight)| !is_stage3 && is_untrained(weight)) {
+            save(name, "fp32", &Value::dict([("param", weight.best().cast(Dtype::F32).into())]))?;
+        }
+        Ok(())
+    }
+
+    /// The file that the loader reads first. `shard` is rank 0's.
+    pub fn add_universal_state(&self, folder: &str, shard: &Value, draft: &mut Draft) -> Result<()> {
+        let inner = shard.get(if self.settings.stage == 3 { "optimizer_state_dict" } else { "base_optimizer_state" });
+        let sharded = ["base_optimizer_state", "param_slice_mappings", "single_partition_of_fp32_groups"];
+        let mut state = shard.without(&sharded).with("param_groups", inner.get("param_groups").clone());
+        if self.settings.stage == 3 {
+            let step =
+                |(number, slots): &(Value, Value)| (number.clone(), Value::dict([("step", slots.get("step").clone())]));
+            let steps = Value::dict(inner.get("state").as_entries().unwrap_or_default().iter().map(step));
+            state = state.with("optimizer_state_dict", inner.with("state", steps));
+            state = state.with("fp32_flat_groups", list([Value::None; 0]));
+        }
+        draft.save(&format!("{folder}zero/{STATE_FILE}"), &state)
+    }
+
+    /// DeepSpeed's universal loader loses some things without a word.
+    fn check_universal(&self, draft: &mut Draft) -> Result<()> {
+        if self.groups.iter().any(|group| experts::ranks_of(&group.options) > Some(1)) {
+            return Err(Error::unsupported(
+                "DeepSpeed's universal loader gives every expert-parallel rank the first experts",
+            )
+            .hint("use --to zero with any --ep, or resume without expert parallelism and pass --ep 1"));
+        }
+        let frozen = self.checkpoint.weights.iter().filter(|(_, weight)| weight.role == Role::Frozen);
+        let frozen: Vec<_> = frozen.map(|(name, _)| name).collect();
+        if !frozen.is_empty() {
+            draft.warn(format_args!(
+                "DeepSpeed does not restore frozen parameters from a universal checkpoint, though they are in it; \
+                 load them yourself, or use --to zero: {}",
+                listing(frozen)
+            ));
+        }
+        if self.settings.stage < 3 {
+            return Ok(());
+        }
+        let states: Vec<Value> = self.groups.iter().map(|group| group.state(&[])).collect();
+        let steps = states.iter().map(|state| scalar(state.get("step"))).collect::<Result<Vec<_>>>()?;
+        let is_adam = |state: &Value| {
+            state.named().count() == 3
+                && state.named().all(|(slot, _)| matches!(slot, "step" | "exp_avg" | "exp_avg_sq"))
+        };
+        if !states.iter().all(is_adam) || steps.iter().any(|step| *step != steps[0]) {
+            return Err(Error::unsupported(
+                "at stage 3, DeepSpeed's universal loader takes only Adam's state, with one step",
+            )
+            .hint("use --to zero"));
+        }
+        if self.groups.len() > 1 {
+            draft.warn(
+                "at stage 3, DeepSpeed's universal loader gives every group the hyperparameters of the first; set them \
+                 again after loading, or use --to zero",
+            );
+        }
+        Ok(())
+    }
+}

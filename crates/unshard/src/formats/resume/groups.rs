@@ -1,0 +1,86 @@
+//! Parameter groups, which every loader matches with the live optimizer's by position.
+
+use crate::checkpoint::{Checkpoint, Group, Naming, Optimizer, Value};
+use crate::error::listing;
+use crate::formats::no_names;
+use crate::{Error, Result};
+
+/// The attributes of torch's schedulers that have one item for each group.
+const BY_GROUP: &[&str] =
+    &["base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"];
+
+/// The optimizer, if there is one and every name in it is a weight's. `files` says what is being written.
+pub fn named<'a>(checkpoint: &'a Checkpoint, files: &str) -> Result<&'a Optimizer> {
+    let optimizer = checkpoint.optimizer.as_ref();
+    let optimizer = optimizer.filter(|optimizer| optimizer.groups.iter().any(|group| !group.params.is_empty()));
+    let optimizer = optimizer.ok_or_else(|| no_groups(files))?;
+    if optimizer.naming == Naming::Numbered {
+        return Err(no_names());
+    }
+    let params = optimizer.groups.iter().flat_map(|group| &group.params);
+    let unknown: Vec<_> = params.filter(|name| !checkpoint.weights.contains_key(*name)).collect();
+    if !unknown.is_empty() {
+        return Err(Error::incomplete(format_args!("the optimizer trains what the model lacks: {}", listing(unknown)))
+            .hint("pass a --key under which all of the model is, or convert the weights alone with --no-optimizer"));
+    }
+    Ok(optimizer)
+}
+
+pub fn no_groups(files: &str) -> Error {
+    Error::unsupported(format_args!("{files} hold an optimizer's parameter groups, and there are none to write")).hint(
+        "to start from these weights with a new optimizer, convert with --to hf or --to safetensors and load them \
+         into the model before training begins",
+    )
+}
+
+/// Loading replaces the live groups, so groups without a learning rate would fail at the first step.
+pub fn require_hyperparameters(optimizer: &Optimizer) -> Result<()> {
+    if optimizer.groups.iter().all(|group| group.params.is_empty() || group.options.named().next().is_some()) {
+        return Ok(());
+    }
+    Err(Error::incomplete("the optimizer's groups were saved without hyperparameters, as `elastic_checkpoint` does")
+        .hint("use --to universal, whose loader keeps the new job's own hyperparameters"))
+}
+
+/// Replaces the groups. Each comes with the index of the old one that it follows in the schedulers' lists.
+pub fn regroup(checkpoint: &mut Checkpoint, groups: Vec<(usize, Group)>) {
+    let Some(optimizer) = &mut checkpoint.optimizer else { return };
+    let (sources, groups): (Vec<usize>, _) = groups.into_iter().unzip();
+    let before = std::mem::replace(&mut optimizer.groups, groups).len();
+    if !sources.iter().copied().eq(0..before) {
+        let schedulers = checkpoint.state.iter_mut().filter(|(key, _)| key.contains("scheduler"));
+        schedulers.for_each(|(_, scheduler)| *scheduler = regrouped(scheduler, &sources, before));
+    }
+}
+
+/// Schedulers nest, as `SequentialLR` and Lightning's list of them do.
+fn regrouped(value: &Value, sources: &[usize], before: usize) -> Value {
+    let entry = |(key, value): &(Value, Value)| {
+        let is_by_group = key.as_str().is_some_and(|key| BY_GROUP.contains(&key)) && value.items().len() == before;
+        let picked = || Value::List(sources.iter().map(|&source| value.at(source).clone()).collect());
+        (key.clone(), if is_by_group { picked() } else { regrouped(value, sources, before) })
+    };
+    match value {
+        Value::Dict(entries) => Value::Dict(entries.iter().map(entry).collect()),
+        Value::List(items) => Value::List(items.iter().map(|item| regrouped(item, sources, before)).collect()),
+        other => other.clone(),
+    }
+}
+
+/// PEFT stores an adapter's weights without the adapter's name, which the live model and its optimizer have.
+pub fn restore_adapter_names(checkpoint: &mut Checkpoint) -> Result<()> {
+    let groups = checkpoint.optimizer.iter().filter(|optimizer| optimizer.naming != Naming::Numbered);
+    let params = groups.flat_map(|optimizer| &optimizer.groups).flat_map(|group| &group.params);
+    let stored_name = |live: &String| {
+        let parts: Vec<&str> = live.split('.').collect();
+        let without = |at: usize| {
+            let start = at - usize::from(parts[at - 1] == "modules_to_save");
+            [&parts[..start], &parts[at + 1..]].concat().join(".")
+        };
+        let stored = (1..parts.len()).rev().map(without).find(|name| checkpoint.weights.contains_key(name))?;
+        Some((stored, live.clone()))
+    };
+    let live_names: std::collections::HashMap<String, String> =
+        params.filter(|name| !checkpoint.weights.contains_key(*name)).filter_map(stored_name).collect();
+    checkpoint.rename(|name| Some(live_names.get(name).map_or(name, |live| live).to_owned()))
+}

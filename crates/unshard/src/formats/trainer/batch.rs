@@ -1,0 +1,77 @@
+//! The Trainer finds its place in the data by counting steps, so that place holds only under the same global batch.
+
+use super::files::arguments;
+use super::saved_state;
+use crate::checkpoint::{Checkpoint, Value};
+use crate::formats::resume::Draft;
+
+/// Beyond any real batch; it bounds the search for divisors.
+const LARGEST_BATCH: u64 = 1 << 32;
+
+/// The samples in one step of the run, over all ranks.
+fn global_batch(checkpoint: &Checkpoint) -> Option<u64> {
+    let (arguments, state) = (arguments(checkpoint), saved_state(checkpoint));
+    let config = checkpoint.state.get("ds_config").unwrap_or(&Value::None);
+    let product = |factors: [Option<u64>; 3]| factors.into_iter().try_fold(1u64, |all, one| all.checked_mul(one?));
+    // The state's figure also covers DataParallel and `auto_find_batch_size`.
+    let micro = state.get("train_batch_size").as_u64().or(arguments.get("per_device_train_batch_size").as_u64());
+    let slices = config.get("tensor_parallel").get("autotp_size").as_u64().unwrap_or(1).max(1);
+    let ranks = arguments.get("distributed_state").get("num_processes").as_u64().or(checkpoint.origin.world);
+    let accumulation = |from: &Value| from.get("gradient_accumulation_steps").as_u64();
+    let counter = |key| checkpoint.state.get(key)?.as_u64();
+    None.or(product([micro, accumulation(arguments), ranks.map(|ranks| ranks / slices)]))
+        .or(config.get("train_batch_size").as_u64())
+        .or_else(|| counter("global_samples")?.checked_div(counter("global_steps")?))
+        .or(product([micro, accumulation(config), ranks]))
+        .filter(|batch| (1..=LARGEST_BATCH).contains(batch))
+}
+
+/// Each micro-batch size and accumulation count that make `batch` on `world` ranks.
+fn pairs(batch: u64, world: u64) -> Vec<(u64, u64)> {
+    let each = if batch.is_multiple_of(world) { batch / world } else { 0 };
+    let small = (1..=each.isqrt()).filter(|&micro| each.is_multiple_of(micro));
+    let mut pairs: Vec<_> = small.flat_map(|micro| [(micro, each / micro), (each / micro, micro)]).collect();
+    pairs.sort_unstable();
+    pairs.dedup();
+    pairs
+}
+
+/// `world` is the new job's, if that is known.
+pub fn warn_of_data_position(checkpoint: &Checkpoint, world: Option<u64>, draft: &mut Draft) {
+    if !super::is_run(checkpoint) || world.is_some() && world == checkpoint.origin.world {
+        return;
+    }
+    let advice = match (global_batch(checkpoint), world) {
+        (None, _) => "the files do not say what it was".to_owned(),
+        (Some(batch), None) => format!("it was {batch}, and --world lists the settings that keep it"),
+        (Some(batch), Some(world)) => match &pairs(batch, world)[..] {
+            [] => format!(
+                "it was {batch}, and with a world size of {world} there are no settings that keep it (none divide it)"
+            ),
+            pairs => {
+                let pairs: Vec<_> = pairs.iter().map(|(micro, steps)| format!("{micro} x {steps}")).collect();
+                format!(
+                    "it was {batch}, so with a world size of {world} set the micro-batch and the accumulation \
+                     (per_device_train_batch_size x gradient_accumulation_steps) to {}",
+                    pairs.join(" or ")
+                )
+            }
+        },
+    };
+    draft.warn(format_args!(
+        "on a new world size the Trainer skips or repeats data unless the global batch stays the same; {advice}"
+    ));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pairs;
+
+    #[test]
+    fn every_way_to_keep_the_batch_is_found() {
+        assert_eq!(pairs(12, 3), [(1, 4), (2, 2), (4, 1)]);
+        assert_eq!(pairs(4, 4), [(1, 1)]);
+        assert_eq!(pairs(4, 3), []);
+        assert_eq!(pairs(4, 8), []);
+    }
+}

@@ -1,0 +1,68 @@
+//! The Trainer builds two groups, with weight decay and without. But where DeepSpeed's config names the optimizer,
+//! all parameters are in one, and DeepSpeed drops a group that is empty.
+
+use std::collections::HashSet;
+
+use crate::checkpoint::{Checkpoint, Group, Value};
+use crate::formats::resume::{Draft, groups::regroup};
+use crate::{Error, Result};
+
+/// The rule of `Trainer.get_decay_parameter_names`, with `nn.LayerNorm` told by its tensors.
+fn decays(checkpoint: &Checkpoint, name: &str) -> bool {
+    let lower = name.to_lowercase();
+    let is_named = ["bias", "layernorm", "rmsnorm"].iter().any(|word| lower.contains(word))
+        || lower.split('.').any(|part| part == "norm" || part.ends_with("_norm"));
+    let shape = |name: &str| checkpoint.weights.get(name).map(|weight| weight.stored.shape());
+    let is_layer_norm = name.strip_suffix("weight").is_some_and(|module| {
+        shape(&format!("{module}bias")) == shape(name) && shape(&format!("{module}running_mean")).is_none()
+    });
+    !is_named && !is_layer_norm
+}
+
+/// Makes the Trainer's two groups of one that DeepSpeed had.
+pub fn split(checkpoint: &mut Checkpoint, draft: &mut Draft) {
+    let groups = checkpoint.optimizer.as_ref().map(|optimizer| &optimizer.groups[..]);
+    let (Some([only]), true) = (groups, checkpoint.state.contains_key("ds_config")) else { return };
+    let (decayed, others): (Vec<_>, Vec<_>) = only.params.iter().cloned().partition(|name| decays(checkpoint, name));
+    if !decayed.is_empty() && !others.is_empty() {
+        draft.note(
+            "the run's one group became the Trainer's two; both keep its hyperparameters, so biases and norms keep \
+             its weight decay",
+        );
+    }
+    let groups = [decayed, others].map(|params| (0, Group { options: only.options.clone(), params }));
+    regroup(checkpoint, groups.into());
+}
+
+/// Gives a Trainer run the groups that it will have under the new job's DeepSpeed `config`.
+pub fn regroup_for_deepspeed(checkpoint: &mut Checkpoint, config: &Value, draft: &mut Draft) -> Result<()> {
+    let names_optimizer = |config: &Value| !config.get("optimizer").is_none();
+    if !names_optimizer(config) {
+        if checkpoint.state.get("ds_config").is_some_and(names_optimizer) {
+            split(checkpoint, draft);
+        }
+        return Ok(());
+    }
+    let groups = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.groups.iter().enumerate());
+    let groups: Vec<_> = groups.filter(|(_, group)| !group.params.is_empty()).collect();
+    let [(first, decayed), (_, others)] = groups[..] else { return Ok(()) };
+    let trained: HashSet<&String> = decayed.params.iter().chain(&others.params).collect();
+    let params: Vec<String> = checkpoint.weights.keys().filter(|name| trained.contains(name)).cloned().collect();
+    let is_in_order = |group: &Group| {
+        let mut rest = params.iter();
+        group.params.iter().all(|name| rest.any(|next| next == name))
+    };
+    if !is_in_order(decayed) || !is_in_order(others) || checkpoint.weights.keys().is_sorted() {
+        return Err(Error::ambiguous(
+            "a config that names the optimizer puts all parameters in one group, and the source has lost their order",
+        )
+        .hint("take `optimizer` out of the new job's config, so that the Trainer builds the groups that the run had"));
+    }
+    draft.warn(
+        "the config names the optimizer, so the run's two groups became one with the hyperparameters of the first: \
+         biases and norms now get its weight decay",
+    );
+    let merged = Group { options: decayed.options.clone(), params };
+    regroup(checkpoint, vec![(first, merged)]);
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Options that only some targets take. One that would do nothing is refused, as it shows a wrong expectation.
+
+use super::super::options::{ConvertOptions, Precision, Target, Weights};
+use crate::{Error, Result};
+
+/// Beyond any real job. Each rank has files of its own, so a slip of the finger must not plan billions.
+const MOST_RANKS: u64 = 65_536;
+
+pub fn check(options: &ConvertOptions, target: Target) -> Result<()> {
+    use Target::*;
+    let flags: [(&str, bool, &[Target]); 9] = [
+        ("--config", options.config.is_some(), &[Hf, Trainer]),
+        ("--world", options.world.is_some(), &[Zero, Universal, Dcp, Trainer, Megatron]),
+        ("--stage", options.stage.is_some(), &[Zero, Universal]),
+        ("--ep", options.ep.is_some(), &[Zero, Universal]),
+        ("--ds-config", options.ds_config.is_some(), &[Zero, Universal]),
+        ("--buffers", !options.buffers.is_empty(), &[Zero, Universal]),
+        ("--layout", options.layout.is_some(), &[Trainer]),
+        ("--model-key", options.model_key.is_some(), &[Dcp]),
+        ("--optimizer-key", options.optimizer_key.is_some(), &[Dcp]),
+    ];
+    if let Some((flag, _, targets)) = flags.iter().find(|(_, is_set, targets)| *is_set && !targets.contains(&target)) {
+        let targets: Vec<String> = targets.iter().map(|target| format!("{target:?}").to_lowercase()).collect();
+        return Err(Error::invalid(format_args!("{flag} applies only to --to {}", targets.join(", ")))
+            .hint("leave it out, or choose such a target with --to"));
+    }
+    let changes = [
+        ("--include", !options.include.is_empty()),
+        ("--exclude", !options.exclude.is_empty()),
+        ("--rename", !options.rename.is_empty()),
+        ("--base", options.base.is_some()),
+        ("--dtype", options.dtype != Precision::Keep),
+        ("--weights stored", options.weights == Some(Weights::Stored)),
+        ("--no-optimizer", options.optimizer == Some(false)),
+    ];
+    if let Some((flag, _)) = changes.iter().find(|(_, is_set)| *is_set && target == Megatron) {
+        return Err(Error::invalid(format_args!(
+            "{flag} does not apply to --to megatron, which keeps the source's model"
+        ))
+        .hint("leave it out, or choose another target with --to"));
+    }
+    for (flag, count) in [("--world", options.world), ("--ep", options.ep)] {
+        if let Some(count) = count.filter(|count| !(1..=MOST_RANKS).contains(count)) {
+            return Err(Error::invalid(format_args!("{flag} is out of range"))
+                .compare(format_args!("1 to {MOST_RANKS}"), count)
+                .hint("pass the number of ranks of the job that will resume"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,186 @@
+//! The targets that training goes on from. They get the whole state: masters, optimizer, and each rank's own.
+
+use std::path::Path;
+
+use super::super::options::{ConvertOptions, Precision, ReadOptions, Target, TrainerLayout, Weights};
+use super::super::{names, summary};
+use crate::checkpoint::{Checkpoint, Value};
+use crate::containers::json;
+use crate::formats::dcp::write::{self as dcp, Chunking, Keys};
+use crate::formats::deepspeed::write::{self as zero, Form, Request};
+use crate::formats::hf::{self, SideFolders};
+use crate::formats::resume::{self, Draft, adam, groups, ranks};
+use crate::formats::trainer::{self, Arrangement};
+use crate::formats::{deepspeed, torch};
+use crate::storage::Place;
+use crate::{Error, Result};
+
+/// Opens a checkpoint with the state that only training needs.
+pub fn open(source: &Path, options: &ConvertOptions) -> Result<Checkpoint> {
+    let read = ReadOptions { keep_prefixes: true, ..options.read.clone() };
+    let wants = ConvertOptions { optimizer: options.optimizer.or(Some(true)), ..options.clone() };
+    let mut checkpoint = super::open(source, &read, &wants)?;
+    if !options.read.keep_prefixes {
+        let wrapped: Vec<String> = checkpoint.weights.keys().cloned().collect();
+        names::drop_wrappers(&mut checkpoint)?;
+        names::align_optimizer(&mut checkpoint);
+        if let Some((old, new)) = wrapped.iter().zip(checkpoint.weights.keys()).find(|(old, new)| old != new) {
+            let warning =
+                format!("`{old}` is now `{new}`; if the new job's own names have it so, pass --keep-prefixes");
+            checkpoint.warnings.push(warning);
+        }
+    }
+    groups::restore_adapter_names(&mut checkpoint)?;
+    ranks::unpack(&mut checkpoint);
+    deepspeed::add_rank_state(&mut checkpoint)?;
+    zero::remember_tag(&mut checkpoint);
+    torch::add_rank_state(&mut checkpoint)?;
+    trainer::read_files(&mut checkpoint)?;
+    Ok(checkpoint)
+}
+
+/// Applies `--optimizer`, `--weights` and `--dtype`, which casts the copies that the model computes with and never
+/// what the optimizer goes on from.
+pub fn prepare(checkpoint: &mut Checkpoint, options: &ConvertOptions, draft: &mut Draft) -> Result<()> {
+    super::refuse_opaque(checkpoint)?;
+    match options.optimizer {
+        Some(false) => draft.output.dropped.extend(checkpoint.optimizer.take().map(|_| "optimizer state".into())),
+        Some(true) => super::require_optimizer(checkpoint)?,
+        None if checkpoint.optimizer_withheld.is_some() => super::require_optimizer(checkpoint)?,
+        None => {}
+    }
+    draft.notes.extend(summary::naming_note(checkpoint));
+    let Checkpoint { weights, optimizer, .. } = checkpoint;
+    let params = optimizer.iter().flat_map(|optimizer| optimizer.state.keys());
+    let trained: std::collections::HashSet<&String> = params.collect();
+    let is_numbered = !trained.is_empty() && !trained.iter().any(|name| weights.contains_key(*name));
+    for (name, weight) in weights.iter_mut() {
+        match (options.weights, &weight.master) {
+            (Some(Weights::Stored), _) => (weight.master, weight.stored_is_derived) = (None, false),
+            // The user chose the masters, so the copies must follow them if the two disagree.
+            (Some(Weights::Master), Some(master)) => weight.stored = master.cast(weight.stored.dtype()),
+            _ => {}
+        }
+        if let Some(dtype) =
+            options.dtype.dtype().filter(|&dtype| weight.stored.cast(dtype).dtype() != weight.stored.dtype())
+        {
+            let best = weight.best().clone();
+            let is_trained = is_numbered || trained.contains(weight.tied_to.as_ref().unwrap_or(name));
+            weight.master = (weight.master.is_some() || is_trained).then(|| best.clone());
+            weight.stored = best.cast(dtype);
+        }
+    }
+    Ok(())
+}
+
+/// Puts the state in the form that every framework's own files need.
+fn generalise(checkpoint: &mut Checkpoint, options: &ConvertOptions, draft: &mut Draft) -> Result<()> {
+    if checkpoint.origin.optimizer_keys.len() > 1 && checkpoint.optimizer.is_some() {
+        draft.warn(format_args!(
+            "the source has several optimizers ({}), and the output has one with their groups in turn",
+            checkpoint.origin.optimizer_keys.join(", ")
+        ));
+    }
+    zero::make_scaler_plain(checkpoint);
+    adam::give_each_parameter_a_step(checkpoint, draft);
+    draft.restrict(checkpoint, &|global| {
+        trainer::is_needed_global(global) || options.allow_global.iter().any(|allowed| allowed == global)
+    });
+    names::mark_buffers(checkpoint, &options.buffers)
+}
+
+/// Keeps what the ranks of the new job can use. `world` is their number, if it is known.
+fn resize(checkpoint: &mut Checkpoint, world: Option<u64>, draft: &mut Draft) {
+    trainer::warn_of_data_position(checkpoint, world, draft);
+    world.inspect(|&world| ranks::keep_for(checkpoint, world, draft));
+}
+
+pub fn deepspeed(
+    checkpoint: &mut Checkpoint,
+    options: &ConvertOptions,
+    form: Form,
+    side: &SideFolders,
+    file_limit: u64,
+    draft: &mut Draft,
+) -> Result<()> {
+    generalise(checkpoint, options, draft)?;
+    let config = options.ds_config.as_deref().map(read_config).transpose()?;
+    let keeps_own_schedule = config.as_ref().is_some_and(|config| config.get("scheduler").is_none());
+    let (world, stage, expert_ranks) = (options.world, options.stage, options.ep);
+    let request = Request { world, stage, expert_ranks, dtype: options.dtype.dtype(), config };
+    let prepared = zero::prepare(checkpoint, &request, form, draft)?;
+    if form != Form::UniversalTag {
+        resize(checkpoint, prepared.world().or(world), draft);
+        if trainer::is_run(checkpoint) && keeps_own_schedule {
+            trainer::add_scheduler(checkpoint, draft);
+        }
+        // The Trainer leaves a model beside the shards, for `from_pretrained`.
+        let folder = checkpoint.origin.side_folder.as_ref().filter(|_| trainer::is_run(checkpoint));
+        if folder.is_some_and(|folder| folder.list().is_ok_and(|names| hf::find(&names, &mut Vec::new()).is_some())) {
+            let mut model = Draft::default();
+            trainer::add_model(checkpoint, side, file_limit, &mut model)?;
+            draft.output.layout.extend(model.output.layout);
+        }
+        trainer::add_files(checkpoint, side, prepared.world().or(world), true, draft)?;
+    }
+    prepared.write(checkpoint, draft)
+}
+
+fn read_config(path: &Path) -> Result<Value> {
+    let place = Place::new(path)?;
+    let config = json::read(&place)?;
+    if config.get("zero_optimization").as_entries().is_none() {
+        return Err(Error::invalid("this is not the config of a ZeRO job")
+            .at(place)
+            .compare("a JSON object with a `zero_optimization` section", config)
+            .hint("pass the file that the new job gives to DeepSpeed"));
+    }
+    Ok(config)
+}
+
+/// The targets of torch's own, which have one copy of each weight: `dcp` and `trainer`.
+pub fn torch_native(
+    checkpoint: &mut Checkpoint,
+    options: &ConvertOptions,
+    target: Target,
+    side: &SideFolders,
+    file_limit: u64,
+    draft: &mut Draft,
+) -> Result<()> {
+    generalise(checkpoint, options, draft)?;
+    let keeps_masters = checkpoint.optimizer.is_some() || options.dtype == Precision::Keep;
+    let has_masters = checkpoint.weights.values().any(|weight| weight.best().dtype() != weight.stored.dtype());
+    if has_masters && keeps_masters && options.dtype != Precision::Keep {
+        draft.warn("--dtype leaves the trained weights as they are, since training goes on from them");
+    } else if has_masters && keeps_masters {
+        draft.note("the trained weights are the fp32 masters; load them into an fp32 model, or they are rounded");
+    }
+    for weight in checkpoint.weights.values_mut() {
+        weight.stored = weight.master.take().filter(|_| keeps_masters).unwrap_or_else(|| weight.stored.clone());
+    }
+    let chunking = Chunking { world: options.world.unwrap_or(1), file_limit };
+    if target == Target::Dcp {
+        options.world.inspect(|&world| ranks::keep_for(checkpoint, world, draft));
+        trainer::add_files(checkpoint, side, options.world, false, draft)?;
+        let keys = Keys { model: options.model_key.as_deref(), optimizer: options.optimizer_key.as_deref() };
+        return dcp::add(checkpoint, &keys, chunking, draft);
+    }
+
+    let arrangement = match options.layout {
+        None | Some(TrainerLayout::Plain) => Arrangement::Plain,
+        Some(TrainerLayout::FsdpFull) => Arrangement::FsdpFull,
+        Some(TrainerLayout::FsdpSharded) => Arrangement::FsdpSharded,
+    };
+    resize(checkpoint, options.world, draft);
+    trainer::add_layout(checkpoint, side, arrangement, chunking, draft)?;
+    // The weights make the folder a checkpoint, so they stay last.
+    let weights = std::mem::take(&mut draft.output.layout);
+    trainer::add_files(checkpoint, side, options.world, false, draft)?;
+    draft.output.layout.extend(weights);
+    let is_held = |key: &&String| arrangement != Arrangement::Plain && resume::is_module_state(key);
+    draft.output.dropped.extend(checkpoint.state.keys().filter(|key| !is_held(key)).cloned());
+    for (rank, state) in &checkpoint.rank_state {
+        draft.output.dropped.extend(state.keys().map(|key| format!("rank {rank}'s {key}")));
+    }
+    Ok(())
+}
