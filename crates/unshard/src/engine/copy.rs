@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result, parallel};
 const LARGEST_BLOCK: usize = 4 << 20;
 const SMALLEST_SHARE: usize = 16 * ALIGNMENT;
 /// Each worker can have an output file and a source file open, and `ulimit -n 256` must do.
-const MOST_THREADS: usize = 48;
+pub(super) const MOST_THREADS: usize = 48;
 
 /// How the memory budget is spent: each thread has one block of output and one window of input, and never more.
 #[derive(Clone, Copy)]
@@ -100,7 +100,16 @@ pub fn write(
         }
         Ok(())
     })?;
+    read_gaps(&ledger, &workers, budget, report)
+}
 
+/// Reads the rest of every source entry that was begun, for its checksum.
+pub(super) fn read_gaps(
+    ledger: &Ledger,
+    workers: &Workers,
+    budget: Budget,
+    report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> Result<()> {
     let gaps = ledger.gaps(16 * LARGEST_BLOCK as u64);
     workers.total.fetch_add(gaps.iter().map(|(_, gap)| gap.end - gap.start).sum(), Ordering::Relaxed);
     workers.run(
