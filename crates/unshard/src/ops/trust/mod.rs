@@ -14,6 +14,7 @@ mod steps;
 mod ties;
 mod values;
 mod verify;
+mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -22,6 +23,8 @@ pub use finding::{Finding, FindingKind};
 pub use page::inspect_html;
 pub use run::{Latest, LatestOptions, ListedCheckpoint, Listing, latest, list};
 pub use verify::{Verification, VerifyOptions, verify};
+pub(super) use steps::files_of_other_steps;
+pub(super) use watch::NanWatch;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
