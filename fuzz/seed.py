@@ -31,4 +31,6 @@ for case in sorted(HERE.parent.glob("tests/fixtures/*/*/ckpt")):
         elif data.startswith(b"PK") and name.suffix != ".distcp":
             add("torch", without_checksums(data))
             archive = zipfile.ZipFile(io.BytesIO(data))
-            add("pickle", archive.read(next(member for member in archive.namelist() if member.endswith("data.pkl"))))
+            for member in archive.infolist():
+                if member.filename.endswith("data.pkl") and member.CRC:
+                    add("pickle", archive.read(member))

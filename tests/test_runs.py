@@ -47,7 +47,13 @@ def plain(folder, step):
     return saved, lambda: os.truncate(saved, 0)
 
 
-@pytest.mark.parametrize("save", [trainer, deepspeed, distributed, lightning, plain])
+def ours(folder, step, attempt=1):
+    torch.save({"model": weights(), "step": step}, source := folder.with_name(f"{folder.name}-source.pt"))
+    run("convert", source, saved := folder / f"step-{step:08}-attempt-{attempt}-0a1b2c3d", "--to=unshard")
+    return saved, next(path for path in saved.glob("*.json") if not path.name.startswith(".")).unlink
+
+
+@pytest.mark.parametrize("save", [ours, trainer, deepspeed, distributed, lightning, plain])
 def test_the_newest_is_by_step_and_must_be_complete(tmp_path, save):
     # Written newest first, so that neither names nor times give the order.
     (newest, tear), (middle, _), (oldest, _) = [save(tmp_path, step) for step in reversed(STEPS)]
@@ -65,6 +71,11 @@ def test_the_newest_is_by_step_and_must_be_complete(tmp_path, save):
     assert listed[2]["problem"] in run("list", tmp_path).stdout
     result = run("latest", tmp_path)
     assert (result.stdout, result.stderr) == (f"{middle}\n", f"passed over {newest}: {listed[2]['problem']}\n")
+
+
+def test_a_run_of_ours_that_was_rolled_back_keeps_its_new_saves(tmp_path):
+    ours(tmp_path, 900, attempt=1)
+    assert run("latest", ours(tmp_path, 500, attempt=2)[0].parent).stdout.endswith("-attempt-2-0a1b2c3d\n")
 
 
 def test_verify_finds_the_last_step_before_the_nans_began(tmp_path):

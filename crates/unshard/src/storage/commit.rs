@@ -25,10 +25,12 @@ use super::output::LocalSink;
 use super::staging::{Staging, is_staging_name};
 use super::{Destination, Kind, Place, Sink};
 use crate::error::listing;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Lists the files of an output folder, so that `--force` removes nothing that it did not write.
 pub const MANIFEST: &str = ".unshard.json";
+/// How often a destination that other runs are replacing is looked at again.
+const RACES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -39,6 +41,11 @@ pub fn manifest(files: Vec<String>) -> Vec<u8> {
     let mut text = serde_json::to_vec_pretty(&Manifest { files }).expect("a list of strings serialises");
     text.push(b'\n');
     text
+}
+
+/// The names in a manifest, or none if it does not parse.
+pub fn listed_in(manifest: &[u8]) -> Vec<String> {
+    serde_json::from_slice(manifest).map(|list: Manifest| list.files).unwrap_or_default()
 }
 
 /// A destination that has been checked. Nothing is written until [`Target::begin`].
@@ -122,9 +129,7 @@ impl Target {
                 "it is a mount point or the current folder, or its parent is read-only; name a new folder in it",
             ));
         }
-        let listed = fs::read(self.path.join(MANIFEST)).ok().and_then(|text| serde_json::from_slice(&text).ok());
-        let listed: BTreeSet<String> =
-            listed.map(|list: Manifest| list.files.into_iter().collect()).unwrap_or_default();
+        let listed = BTreeSet::from_iter(listed_in(&fs::read(self.path.join(MANIFEST)).unwrap_or_default()));
         found.retain(|name| name != MANIFEST && !listed.contains(name));
         if !found.is_empty() {
             found.sort_unstable();
@@ -164,6 +169,24 @@ impl Commit {
             let folders: BTreeSet<&Path> = names.iter().flat_map(|name| Path::new(name).ancestors().skip(1)).collect();
             folders.iter().try_for_each(|folder| sync_folder(&new.join(folder))).map_err(failed)?;
         }
+        // With --force, losing a race to another run only means that there is an output to replace.
+        let mut outcome = self.rename(names);
+        for _ in 0..RACES {
+            if self.target.force && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exists) {
+                outcome = self.rename(names);
+            }
+        }
+        outcome?;
+        if !self.target.in_place {
+            let changed = path.ancestors().skip(1).take(self.created.0.len() + 1);
+            changed.into_iter().try_for_each(sync_folder).map_err(failed)?;
+        }
+        self.created.0.clear();
+        Ok(())
+    }
+
+    fn rename(&self, names: &[String]) -> Result<()> {
+        let (new, path) = (self.staging.new_output(), &self.target.path);
         let replacing = self.target.is_replacing()?;
         let renamed = match self.target.kind {
             _ if self.target.in_place => self.staging.move_out(&top_level(names)),
@@ -178,14 +201,8 @@ impl Commit {
             io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => {
                 self.target.taken("another process wrote it first").hint("pass --force to replace its output")
             }
-            _ => failed(cause),
-        })?;
-        if !self.target.in_place {
-            let changed = path.ancestors().skip(1).take(self.created.0.len() + 1);
-            changed.into_iter().try_for_each(sync_folder).map_err(failed)?;
-        }
-        self.created.0.clear();
-        Ok(())
+            _ => Error::io("write", self.target.given.display(), cause),
+        })
     }
 }
 

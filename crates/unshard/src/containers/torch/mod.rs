@@ -1,5 +1,6 @@
 //! Files that `torch.save` writes: a pickle, and storages that its tensors are views of.
 
+mod expansion;
 mod legacy;
 mod rebuild;
 mod write;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub use write::*;
 
+use self::expansion::Bounded;
 use super::pickle::{Imports, Interpreter, Item, Pickle, Stream};
 use super::{Container, sniff};
 use crate::checkpoint::{Entry, Value};
@@ -73,8 +75,8 @@ impl TorchFile {
         fields.map(Value::dict).map_err(|error| error.at(&self.file))
     }
 
-    fn interpreter(&self) -> Interpreter<'_, rebuild::TensorRules<'_>> {
-        Interpreter::new(&self.pickle, rebuild::TensorRules::new(&self.storages))
+    fn interpreter(&self) -> Interpreter<'_, Bounded<rebuild::TensorRules<'_>>> {
+        Interpreter::new(&self.pickle, Bounded::new(rebuild::TensorRules::new(&self.storages)))
     }
 }
 

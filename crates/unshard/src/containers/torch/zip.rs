@@ -108,6 +108,20 @@ impl Member {
         Ok(())
     }
 
+    /// Each byte of a pickle can cost tens of bytes of memory, so a small file must not hold a large one.
+    fn check_as_pickle(&self, file: &Extent) -> Result<()> {
+        let (free, ratio) = limits::UNPACKED_PICKLE;
+        let most = self.wayfinder.compressed_size_hint().saturating_mul(ratio).saturating_add(free);
+        if self.len() > limits::PICKLE_BYTES {
+            return Err(Error::limit("the pickle is over the limit of 1 GiB").at(file));
+        }
+        if self.len() > most {
+            let error = Error::limit("the pickle unpacks beyond the limit of 2 MiB and 32 times its size");
+            return Err(error.at(file).compare(format_args!("at most {most} bytes"), self.len()));
+        }
+        Ok(())
+    }
+
     /// Finds the data, which takes a read: only the local header knows how much padding precedes it.
     fn bytes(&self, zip: &ZipArchive<Window>) -> Result<Extent> {
         let file = &zip.get_ref().0;
@@ -187,9 +201,7 @@ impl Archive {
 
     fn read(&self, name: &str) -> Result<(Extent, Vec<u8>)> {
         let entry = self.entry(name)?;
-        if entry.len > limits::PICKLE_BYTES {
-            return Err(Error::limit("the pickle is over the limit of 1 GiB").at(self.file()));
-        }
+        self.members[name].check_as_pickle(self.file())?;
         let extent = entry.bytes.get()?.clone();
         let bytes = extent.to_vec()?;
         entry.check_crc(crc32fast::hash(&bytes))?;
@@ -205,9 +217,8 @@ impl Archive {
 pub fn pickle_members(file: &Extent) -> Result<Vec<Result<Extent>>> {
     let Directory { zip, members } = Directory::read(file)?;
     let pickles = members.iter().filter(|(name, _)| name.to_ascii_lowercase().ends_with(".pkl"));
-    let open = |(name, member): &(Box<str>, Member)| match member.len() {
-        ..=limits::PICKLE_BYTES => member.check(name, file).and_then(|()| member.bytes(&zip)),
-        _ => Err(Error::limit("the pickle is over the limit of 1 GiB").at(file)),
+    let open = |(name, member): &(Box<str>, Member)| {
+        member.check(name, file).and(member.check_as_pickle(file)).and_then(|()| member.bytes(&zip))
     };
     Ok(pickles.map(open).collect())
 }

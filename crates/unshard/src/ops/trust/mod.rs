@@ -22,8 +22,8 @@ pub use diff::{Change, Diff, DiffOptions, TensorDiff, diff};
 pub use finding::{Finding, FindingKind};
 pub use page::inspect_html;
 pub use run::{Latest, LatestOptions, ListedCheckpoint, Listing, latest, list};
-pub use verify::{Verification, VerifyOptions, verify};
 pub(super) use steps::files_of_other_steps;
+pub use verify::{Verification, VerifyOptions, verify};
 pub(super) use watch::NanWatch;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

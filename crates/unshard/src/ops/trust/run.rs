@@ -1,6 +1,6 @@
 //! `list` and `latest`: the checkpoints of a run folder.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::SystemTime;
@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::folder;
 use super::verify::{Depth, Examination, Verification};
+use crate::formats::unshard::{self, SaveId};
 use crate::formats::{dcp, deepspeed, hf};
 use crate::ops::options::ReadOptions;
 use crate::storage::{Kind, Place};
@@ -97,8 +98,8 @@ pub fn latest(
 struct Save {
     place: Place,
     listed: ListedCheckpoint,
-    /// Which start of the job wrote it, where the format records that. It counts for more than the step.
-    attempt: u64,
+    /// Our own format records which start of the job wrote it, which counts for more than the step.
+    id: Option<SaveId>,
     modified: Option<SystemTime>,
 }
 
@@ -120,7 +121,9 @@ fn saves(run: &Path, read: &ReadOptions) -> Result<Vec<Save>> {
     }
     let last_number =
         |name: String| name.rsplit(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse::<u64>().ok());
-    saves.sort_by_cached_key(|save| (save.attempt, save.listed.step, last_number(save.place.name()), save.modified));
+    saves.sort_by_cached_key(|save| {
+        (save.id.map_or(0, |id| id.attempt), save.listed.step, save.id, last_number(save.place.name()), save.modified)
+    });
     Ok(saves)
 }
 
@@ -130,6 +133,7 @@ fn is_own_save(folder: &Place) -> bool {
     let is_numbered =
         folder::step_in(&folder.name()).is_some() && !names.iter().any(|name| folder::step_in(name).is_some());
     deepspeed::is_tag_folder(&names)
+        || names.iter().any(|name| unshard::is_member(&folder.join(name)))
         || dcp::find(folder, &names).is_some()
         || is_numbered && (folder::is_trainers(folder) || names.iter().any(|name| name.starts_with("mp_rank_")))
 }
@@ -152,10 +156,11 @@ fn saves_in(run: &Place, read: &ReadOptions) -> Result<Vec<Save>> {
         .filter_map(|place| place.path().canonicalize().ok())
         .collect();
     places.retain(|place| place.link_target().is_none_or(|target| !real.contains(target.path())));
+    let ids: HashMap<Place, SaveId> = unshard::saves(run)?.into_iter().map(|save| (save.place, save.id)).collect();
     let (mut saves, mut taken) = (Vec::new(), HashSet::new());
     for place in places {
         if !taken.contains(&place) {
-            saves.extend(examine(&place, read, &mut taken)?);
+            saves.extend(examine(&place, read, &mut taken)?.map(|save| Save { id: ids.get(&place).copied(), ..save }));
         }
     }
     Ok(saves)
@@ -192,7 +197,7 @@ fn examine(place: &Place, read: &ReadOptions, taken: &mut HashSet<Place>) -> Res
         resumable: verification.resumable,
         problem,
     };
-    Ok(Some(Save { place: place.clone(), listed, attempt: 0, modified: place.modified() }))
+    Ok(Some(Save { place: place.clone(), listed, id: None, modified: place.modified() }))
 }
 
 fn holds_only_json(folder: &Place) -> bool {

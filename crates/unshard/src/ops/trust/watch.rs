@@ -41,7 +41,9 @@ impl Destination for NanWatch<'_> {
     fn create(&self, name: &str, len: u64) -> Result<Box<dyn Sink>> {
         let parts = self.layout.iter().filter(|file| file.name == name).flat_map(|file| file.parts_in(&(0..len)));
         let floats = parts.filter_map(|(place, part)| match part {
-            Part::Tensor(name, tensor) if tensor.dtype().is_wide_float() => Some((place.clone(), tensor.dtype(), name.clone())),
+            Part::Tensor(name, tensor) if tensor.dtype().is_wide_float() => {
+                Some((place.clone(), tensor.dtype(), name.clone()))
+            }
             _ => None,
         });
         let (floats, found) = (floats.collect(), self.found.clone());
@@ -51,7 +53,8 @@ impl Destination for NanWatch<'_> {
 
 impl Sink for WatchedSink {
     fn write_at(&self, block: &[u8], offset: u64) -> Result<()> {
-        let (first, end) = (self.floats.partition_point(|(place, ..)| place.end <= offset), offset + block.len() as u64);
+        let (first, end) =
+            (self.floats.partition_point(|(place, ..)| place.end <= offset), offset + block.len() as u64);
         for (place, dtype, name) in self.floats[first..].iter().take_while(|(place, ..)| place.start < end) {
             let values = &block[place.start.saturating_sub(offset) as usize..(place.end.min(end) - offset) as usize];
             if numbers::is_suspect(*dtype, values, false) && !lock(&self.found).contains(name) {

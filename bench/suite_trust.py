@@ -1,0 +1,30 @@
+"""`verify` and `diff` beside one plain reading of the files that they need. Pass --cold."""
+
+from pathlib import Path
+
+from harness import UNSHARD, Bench, Case, files_in
+
+# The floor is the faster of one reader that goes through the files in turn, and one reader for each file.
+IN_TURN = 'for file; do dd if="$file" of=/dev/null bs=1M status=none; done'
+AT_ONCE = 'for file; do dd if="$file" of=/dev/null bs=1M status=none & done; wait'
+
+
+def beside_reading(bench: Bench, ours: Case, *sources: Path) -> None:
+    files = [file for source in sources for file in files_in(source)]
+    floors = [
+        Case(f"dd, {how}", ("sh", "-c", script, "sh", *files))
+        for how, script in [("in turn", IN_TURN), ("at once", AT_ONCE)]
+    ]
+    bench.measure([*floors, ours], list(sources))
+    title = (
+        f"{' and '.join(source.name for source in sources)}, {sum(file.stat().st_size for file in files) / 1e9:.2f} GB"
+    )
+    bench.report(title, [*floors, ours], min(floor.median for floor in floors))
+
+
+with Bench(__doc__) as bench:
+    zero2, zero3, dcp = (bench.checkpoint(kind) for kind in ("zero2", "zero3", "dcp"))
+    for source in (zero2, zero3, dcp):
+        beside_reading(bench, Case("unshard verify", (UNSHARD, "verify", source)), source)
+    # These were trained in different precisions, so nearly every value differs.
+    beside_reading(bench, Case("unshard diff", (UNSHARD, "diff", zero3, dcp), 1), zero3, dcp)

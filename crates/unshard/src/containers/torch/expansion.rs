@@ -1,0 +1,38 @@
+//! A view can be larger than its storage. Each has a limit of its own, and this one is for all of a file's together.
+
+use crate::checkpoint::{Object, Source, Value};
+use crate::containers::pickle::Rules;
+use crate::{Error, Result, limits};
+
+pub struct Bounded<R> {
+    rules: R,
+    excess: u64,
+}
+
+impl<R> Bounded<R> {
+    pub fn new(rules: R) -> Self {
+        Self { rules, excess: 0 }
+    }
+}
+
+impl<R: Rules> Rules for Bounded<R> {
+    fn persistent(&mut self, id: Value) -> Result<Value> {
+        self.rules.persistent(id)
+    }
+
+    fn call(&mut self, object: Object) -> Result<Value> {
+        // Other calls only wrap a view that has been counted.
+        let makes_view = object.class.as_global().is_some_and(|(_, name)| name.starts_with("_rebuild_tensor"));
+        let value = self.rules.call(object)?;
+        if let Some(view) = value.as_tensor().filter(|_| makes_view)
+            && let Some(Source::Stored(storage, _)) = view.pieces().first().map(|piece| &piece.source)
+        {
+            self.excess += view.byte_len().saturating_sub(storage.len);
+        }
+        if self.excess > limits::VIEW_EXPANSION_BYTES {
+            return Err(Error::limit("the views together are far larger than their storages")
+                .compare("at most 16 GiB more", format_args!("at least {} bytes more", self.excess)));
+        }
+        Ok(value)
+    }
+}

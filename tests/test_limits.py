@@ -1,0 +1,113 @@
+"""Files that claim more than any checkpoint needs are refused by name, under a cap on memory and on processor time."""
+
+import json
+import resource
+import struct
+import zipfile
+
+import pytest
+import torch
+from support import refusal, run, run_json
+
+CAPS = {resource.RLIMIT_DATA: 600 << 20, resource.RLIMIT_CPU: 20, resource.RLIMIT_FSIZE: 200 << 20}
+START, STOP = b"\x80\x02", b"."
+
+
+def with_pickle(path, body):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model/data.pkl", START + body + STOP)
+        archive.writestr("model/version", "3\n")
+    return path
+
+
+def in_dict(value):
+    return b"}X\x01\x00\x00\x00k" + value + b"s"
+
+
+def is_refused(source, out, words):
+    assert words in refusal(source, out, limits=CAPS)
+    assert words in run("inspect", source, status=2, limits=CAPS).stderr
+    assert words in run("verify", source, status=1, limits=CAPS).stdout
+
+
+# Each level is a list of ten references to the level below.
+BILLION = b"]q\x000" + b"".join(
+    b"](" + (b"h" + bytes([level])) * 10 + b"eq" + bytes([level + 1]) + b"0" for level in range(9)
+)
+PICKLES = {
+    "nested lists": (b"]" * 100_000 + b"a" * 99_999, "1,000 levels"),
+    "nested tuples": (b")" + b"\x85" * 1_000_000, "1,000 levels"),
+    "nested marks": (b"(" * 100_000 + b"l" * 100_000, "1,000 levels"),
+    "nested calls": (b"ca\nb\n" + b")R" * 100_000, "1,000 levels"),
+    "nested dicts": (b"}K\x00" * 1001 + b"N" + b"s" * 1001, "1,000 levels"),
+    "one list a billion times": (BILLION + b"h\x09", "repeats its own values"),
+    "one long string many times": (
+        b"X" + struct.pack("<I", 1 << 20) + bytes(1 << 20) + b"q\x000](" + b"h\x00" * 10**5 + b"e",
+        "repeats",
+    ),
+    "a string of an exabyte": (b"\x8d" + struct.pack("<Q", 1 << 60), "cut short"),
+}
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickle_beyond_a_limit(name, tmp_path, out):
+    body, words = PICKLES[name]
+    is_refused(with_pickle(tmp_path / "model.pt", in_dict(body)), out, words)
+
+
+@pytest.mark.parametrize("opcode", [b"N", b"]", b"}", b")0", b"N\x940", b"ca\nb\n)R0"])
+def test_a_small_file_that_unpacks_to_endless_values(opcode, tmp_path, out):
+    source = with_pickle(tmp_path / "model.pt", opcode * (40_000_000 // len(opcode)))
+    assert source.stat().st_size < 1 << 20
+    is_refused(source, out, "32 times its size")
+    run("scan", source, status=2, limits=CAPS)
+
+
+def test_nesting_just_within_the_limit_is_read(tmp_path, out):
+    body = b"X\x04\x00\x00\x00deep" + b"}K\x00" * 990 + b"N" + b"s" * 991
+    torch.save({"model": {"w": torch.ones(2)}}, tmp_path / "plain.pt")
+    with zipfile.ZipFile(tmp_path / "plain.pt") as plain, zipfile.ZipFile(tmp_path / "deep.pt", "w") as deep:
+        for name in plain.namelist():
+            deep.writestr(name, plain.read(name)[:-1] + body + STOP if name.endswith("data.pkl") else plain.read(name))
+    run("verify", tmp_path / "deep.pt", limits=CAPS)
+    run("convert", tmp_path / "deep.pt", out, "--to=unshard", limits=CAPS)
+    run("verify", out, limits=CAPS)
+
+
+def test_a_pickle_that_refers_to_itself_is_read(tmp_path, out):
+    saved = {"model": {"w": torch.ones(2)}, "loop": []}
+    saved["loop"] += [saved["loop"], saved]
+    torch.save(saved, tmp_path / "model.pt")
+    assert run_json("convert", tmp_path / "model.pt", out, limits=CAPS)["tensors"] == 1
+    run("verify", tmp_path / "model.pt", limits=CAPS)
+
+
+def test_a_pickle_of_over_a_gibibyte(tmp_path, out):
+    with (tmp_path / ".metadata").open("wb") as file:
+        file.write(START + b"B" + struct.pack("<I", (1 << 30) + 1))
+        file.truncate(1 << 31)
+    is_refused(tmp_path, out, "1 GiB")
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 1 << 40), (1000, 1 << 31)])
+def test_views_far_larger_than_their_storage(count, size, tmp_path, out):
+    torch.save({f"w{index}": torch.ones(1).expand(size) for index in range(count)}, tmp_path / "model.pt")
+    is_refused(tmp_path / "model.pt", out, "far larger than")
+
+
+def test_a_safetensors_header_of_over_100_mb(tmp_path, out):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", 3 << 30) + b"{")
+        file.truncate(1 << 32)
+    is_refused(tmp_path / "model.safetensors", out, "100 MB")
+
+
+def test_a_shape_that_overflows(tmp_path, out):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1 << 62, 4], "data_offsets": [0, 0]}}).encode()
+    (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    is_refused(tmp_path / "model.safetensors", out, "2^48")
+
+
+def test_json_that_nests_deeply(tmp_path, out):
+    (tmp_path / "model.safetensors.index.json").write_text("[" * 1_000_000)
+    is_refused(tmp_path, out, "1,000 levels")
