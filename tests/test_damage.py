@@ -235,3 +235,30 @@ def test_an_error_is_one_json_object(tmp_path, out):
     error = run_json("convert", tmp_path / "nowhere", out, status=2)["error"]
     assert (error["kind"], error["place"]) == ("not_found", str(tmp_path / "nowhere"))
     assert run_json("convert", "--dtype", "int4", status=2)["error"]["kind"] == "invalid"
+
+
+def test_a_universal_checkpoint_whose_masters_were_scrambled(copy_of, out):
+    root = copy_of("deepspeed/universal-from-zero2-w3")
+    for file in root.rglob("blocks.*/fp32.pt"):
+        edit_pickle(file, lambda saved: saved.update(param=saved["param"].flip(0)))
+    assert "round_robin_gradients" in refusal(root, out)
+
+
+def test_a_universal_checkpoint_of_two_steps(copy_of, out):
+    root = copy_of("deepspeed/universal-from-zero2-w3")
+    torch.save(torch.tensor(1.0), next(root.rglob("head.bias/step.pt")))
+    assert "head.bias: the file is from another step" in refusal(root, out)
+
+
+def test_stage_3_shards_that_lag_their_model_files_are_a_warning(copy_of, out):
+    root = copy_of(ZERO3)
+    for file in root.rglob("*model_states.pt"):
+        edit_pickle(file, lambda model: model.update(global_steps=9))
+    assert "another step" in run_json("convert", root, out)["warnings"][0]
+
+
+def test_a_numbered_file_of_hugging_face_pieces_is_missing(copy_of, out):
+    root = copy_of("pytorch/dcp-hf-sharded")
+    for file in list(root.glob("shard-*")):
+        file.rename(root / file.name.replace("of-00001", "of-00002"))
+    assert "file 2 of rank 0" in refusal(root, out)

@@ -61,6 +61,8 @@ def test_an_older_step_never_stands_in_for_the_one_that_latest_names(copy_of, ou
     root = copy_of(TWO_TAGS)
     shutil.rmtree(root / "global_step10")
     assert "--tag: global_step9" in refusal(root, out)
+    (root / "global_step9").rename(root / "global_step9.bak")
+    assert "--tag: global_step9.bak" in refusal(root, out)
 
 
 def test_tags_without_an_order_need_a_choice(copy_of, out):
@@ -98,6 +100,7 @@ def test_litter_is_ignored(copy_of, out):
     root = copy_of(TRAINER) / "checkpoint-3"
     shutil.copytree(root / "global_step3", root / "global_step3.bak")
     (root / "latest").unlink()
+    (root / "global_step3" / "zero").mkdir()
     for file in [path for path in root.rglob("*") if path.is_file()]:
         (file.parent / f"._{file.name}").write_bytes(b"\0\5\x16\7")
         (file.parent / f"{file.name}.bak").write_bytes(b"old")

@@ -1,13 +1,18 @@
 """Files as people write them with the installed torch."""
 
+import io
+import struct
 import sys
+import types
 import zipfile
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import assert_same, expected, read_weights, refusal, run, run_json, source_of
 from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 
 def net(seed=0):
@@ -31,6 +36,8 @@ def saved(tmp_path):
         lambda state: {"ema": net(1).state_dict(), "model": state},
         lambda state: {"run": {"state_dict": {f"module.module.{name}": t for name, t in state.items()}}},
         lambda state: [state, 7],
+        lambda state: types.SimpleNamespace(state_dict=state, epoch=3),
+        lambda state: {**state, "statistics": {"mean": torch.ones(3)}},
         lambda state: {**state, "epoch": 3},
     ],
 )
@@ -144,3 +151,57 @@ def test_inspect_says_what_cannot_be_converted():
 def test_a_folder_with_one_checkpoint_stands_for_it(case, out):
     run("convert", source_of(case).parent, out)
     assert_same(read_weights(out), expected(case))
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.compile, lambda model: {"net": nn.Sequential(torch.compile(model[0]), *model[1:])}]
+)
+def test_a_compiled_module_saved_whole(wrap, saved, out):
+    run("convert", saved(wrap(net())), out)
+    assert_same(read_weights(out), net().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_state_beside_the_weights_and_a_flattened_optimizer_as_torchtitan_saves_them(tmp_path, out):
+    model = net()
+    optimizer = torch.optim.AdamW([{"params": model[:2].parameters(), "lr": 0.5}, {"params": model[2:].parameters()}])
+    model(torch.randn(4, 2, 2, 2)).square().sum().backward()
+    optimizer.step()
+    weights, flat = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))
+    others = {"optimizer": flat, "train_state": {"step": torch.tensor(7)}, "rng_state": torch.get_rng_state()}
+    dcp.save(weights | others, checkpoint_id=tmp_path / "step-7")
+    assert run_json("convert", tmp_path / "step-7", out, "--to=safetensors", "--optimizer")["source"]["step"] == 7
+    assert_same(read_weights(out), model.state_dict())
+    moments = {key.removeprefix("state."): value for key, value in flat.items() if ".exp_avg" in key}
+    assert_same(load_file(out / "optimizer.safetensors"), moments)
+    groups = run_json("inspect", out)["optimizer"]["groups"]
+    assert [(group["options"]["lr"], len(group["params"])) for group in groups] == [(0.5, 4), (0.001, 4)]
+
+
+def test_ranks_of_different_steps_are_not_joined(copy_of, out):
+    root = copy_of("pytorch/ranks-fsdp2")
+    file = root / "optim_world_size_3_rank_1.pt"
+    data = file.read_bytes()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, struct.pack("f", 99) if name.endswith("/data/0") else old.read(name))
+    assert f"{file.name}: the file is from another step" in refusal(root, out)
+
+
+def test_plain_files_of_several_ranks_are_not_taken_for_rank_0s(saved, tmp_path, out):
+    for rank in range(2):
+        saved({f"{rank}.weight": torch.ones(1)}, f"model_rank{rank}.pt")
+    assert "one file per rank" in refusal(tmp_path, out)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [{"w": torch.empty(0), "u": torch.empty(0)}, {"a.weight": torch.empty(0), "b": torch.ones(1), "c": torch.ones(1)}],
+)
+def test_placeholders_under_other_names_or_alone(state, saved, out):
+    assert "ZeRO-3" in refusal(saved(state), out)
+
+
+def test_a_file_without_tensors_is_no_model(tmp_path, out):
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    assert "no tensors" in refusal(tmp_path, out)

@@ -13,6 +13,7 @@ pub mod resume;
 mod rounding;
 pub mod torch;
 pub mod trainer;
+mod ungathered;
 pub mod unshard;
 
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ pub const GATHER_HINT: &str =
     "if the nodes saved to their own disks, pass the other nodes' folders with --also; otherwise use an earlier step";
 
 /// What training scripts call their step counter.
-const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
+pub const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
 
 /// What the caller wants of a checkpoint.
 #[derive(Default)]

@@ -1,11 +1,14 @@
 //! Finds the model and its optimizer in a tree of values, as `torch.save` and DCP store whatever dict they are given.
 
-use super::numbered::Numbered;
+use super::numbered::{Numbered, is_flattened};
 use super::resume::{ranks, roles};
 use super::scalar;
 use crate::checkpoint::{Checkpoint, Optimizer, Role, Tensor, Value};
 use crate::error::listing;
 use crate::{Error, Result};
+
+pub use super::STEP_KEYS;
+pub use super::ungathered::mark_ungathered;
 
 /// Keys that say "this is the model".
 const MODEL_KEYS: &[&str] =
@@ -24,7 +27,6 @@ const OTHER_STATE: &[&str] = &[
     "dataloader",
     "sampler",
 ];
-pub const STEP_KEYS: &[&str] = &["global_step", "global_steps", "step", "iteration", "iter_num"];
 /// What `--key` takes for the top of the tree.
 pub const TOP: &str = ".";
 
@@ -37,12 +39,26 @@ struct Survey<'a> {
 }
 
 fn is_module(value: &Value) -> bool {
-    value.as_object().is_some() && value.get("_modules").as_entries().is_some()
+    value.as_object().is_some() && value.get("_modules").as_entries().is_some() || compiled(value).is_some()
+}
+
+/// `torch.compile`'s wrapper is pickled as a call that takes the module.
+fn compiled(value: &Value) -> Option<&Value> {
+    value.as_object()?.args.first().filter(|inner| is_module(inner))
+}
+
+fn is_other_state(key: &str) -> bool {
+    key.to_lowercase().split(['_', '.', '-']).any(|word| OTHER_STATE.contains(&word))
+}
+
+/// A name as `state_dict()` makes them, as against a key that a script chose.
+fn is_weight_name(key: &str) -> bool {
+    key.contains('.') || matches!(key, "weight" | "bias")
 }
 
 fn is_optimizer(value: &Value) -> bool {
     // DCP drops an empty `state`.
-    value.get("param_groups").as_items().is_some() && value.get("state").as_tensor().is_none()
+    value.get("param_groups").as_items().is_some() && value.get("state").as_tensor().is_none() || is_flattened(value)
 }
 
 fn children(value: &Value) -> impl Iterator<Item = (String, &Value)> {
@@ -68,13 +84,12 @@ impl<'a> Survey<'a> {
             return self.models.push((path.clone(), value));
         }
         let before = self.models.len();
-        let (mut has_tensors, mut has_dotted) = (false, false);
+        let (mut has_tensors, mut has_weights) = (false, false);
         for (key, child) in children(value).filter(|(key, _)| !key.ends_with("_extra_state") && key != ranks::KEY) {
-            let is_other = || key.to_lowercase().split(['_', '.', '-']).any(|word| OTHER_STATE.contains(&word));
             if let Value::Tensor(tensor) = child {
-                has_dotted |= key.contains('.') && tensor.dtype().is_float();
-                has_tensors |= !is_other();
-            } else if !is_other() {
+                has_weights |= is_weight_name(&key) && tensor.dtype().is_float();
+                has_tensors |= !is_other_state(&key);
+            } else if !is_other_state(&key) {
                 path.push(key);
                 self.visit(child, path);
                 path.pop();
@@ -82,9 +97,9 @@ impl<'a> Survey<'a> {
         }
         let inner = &self.models[before..];
         let is_model = match inner {
-            [] => (has_tensors || has_dotted) && (value.as_entries().is_some() || path.is_empty()),
+            [] => (has_tensors || has_weights) && (value.as_entries().is_some() || path.is_empty()),
             // A model saved in parts, as `{"model": {"encoder": ..., "decoder": ...}}`.
-            _ => (has_dotted || has_model_key(path)) && !inner.iter().any(|(path, _)| has_model_key(path)),
+            _ => (has_weights || has_model_key(path)) && !inner.iter().any(|(path, _)| has_model_key(path)),
         };
         if is_model {
             self.models.truncate(before);
@@ -108,6 +123,9 @@ fn follow<'a>(value: &'a Value, key: &str, path: &mut Path) -> Option<&'a Value>
 
 /// Adds the weights under `value`, with nested keys joined by dots.
 fn flatten(checkpoint: &mut Checkpoint, prefix: &str, value: &Value) {
+    if let Some(inner) = compiled(value) {
+        return flatten(checkpoint, &format!("{prefix}_orig_mod."), inner);
+    }
     if is_module(value) {
         let transient = value.get("_non_persistent_buffers_set").as_object().and_then(|set| set.args.first());
         let transient: Vec<&str> = transient.map_or(&[][..], Value::items).iter().filter_map(Value::as_str).collect();
@@ -115,15 +133,19 @@ fn flatten(checkpoint: &mut Checkpoint, prefix: &str, value: &Value) {
         let first_buffer = checkpoint.weights.len();
         checkpoint.add_state_dict(prefix, &value.get("_buffers").without(&transient));
         checkpoint.weights[first_buffer..].values_mut().for_each(|weight| weight.role = Role::Buffer);
-        return value
-            .get("_modules")
-            .named()
-            .for_each(|(name, child)| flatten(checkpoint, &format!("{prefix}{name}."), child));
+        return flatten(checkpoint, prefix, value.get("_modules"));
     }
+    // A script can put its own state right beside the weights, as torchtitan does.
+    let is_state_dict = value.named().any(|(key, child)| is_weight_name(key) && child.as_tensor().is_some());
     for (key, child) in children(value).filter(|(_, child)| !is_optimizer(child)) {
         let is_nested =
             is_module(child) || child.as_entries().is_some() && child.holds_array() && !key.ends_with("_extra_state");
-        if is_nested {
+        if is_state_dict
+            && !key.contains('.')
+            && (is_nested || is_other_state(&key) && !child.as_tensor().is_some_and(|t| t.dtype().is_float()))
+        {
+            checkpoint.state.insert(format!("{prefix}{key}"), child.clone());
+        } else if is_nested {
             flatten(checkpoint, &format!("{prefix}{key}."), child);
         } else {
             checkpoint.add_state_dict(prefix, &Value::dict([(&*key, child.clone())]));
@@ -149,7 +171,14 @@ fn collect_state(checkpoint: &mut Checkpoint, value: &Value, path: &mut Path, ta
 pub fn read(root: &Value, key: Option<&str>) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::default();
     let wrapped = Value::dict([("tensor", root.clone())]);
-    let root = if root.as_tensor().is_some() { &wrapped } else { root };
+    let root = match root {
+        Value::Tensor(_) => &wrapped,
+        // A `UserDict`, a namespace or a dataclass, whose attributes serve as keys.
+        Value::Object(object) if !is_module(root) && root.as_entries().is_none() && object.state.holds_array() => {
+            &object.state
+        }
+        _ => root,
+    };
     let mut survey = Survey::default();
     survey.visit(root, &mut Path::new());
     let choices = |models: &[(Path, &Value)]| listing(models.iter().map(|(path, _)| show(path)));
@@ -203,6 +232,7 @@ pub fn read(root: &Value, key: Option<&str>) -> Result<Checkpoint> {
     checkpoint.origin.optimizer_keys = survey.optimizers.iter().map(|(path, _)| show(path)).collect();
     roles::restore(&mut checkpoint);
     let counters = STEP_KEYS.iter().filter_map(|key| checkpoint.state.get(*key));
+    let counters = counters.chain(checkpoint.state.get("train_state").map(|state| state.get("step")));
     checkpoint.step = counters.filter_map(|counter| scalar(counter).ok()?).next().map(|step| step as u64);
     add_optimizers(&mut checkpoint, &survey.optimizers.iter().map(|(_, value)| *value).collect::<Vec<_>>(), true);
     Ok(checkpoint)
@@ -241,33 +271,5 @@ pub fn add_optimizers(checkpoint: &mut Checkpoint, state_dicts: &[&Value], are_i
             checkpoint.optimizer = Some(if is_one_of_several { fitting.swap_remove(0) } else { numbered });
         }
         Err(error) => checkpoint.optimizer_withheld = Some(error),
-    }
-}
-
-/// Marks what only looks like weights: a state dict that was saved from inside ZeRO-3 or FSDP without gathering.
-pub fn mark_ungathered(checkpoint: &mut Checkpoint) {
-    let is_empty = |tensor: &Tensor| tensor.shape() == [0] && tensor.dtype().is_wide_float();
-    let empty_layers =
-        checkpoint.weights.iter().filter(|(name, weight)| name.ends_with("weight") && is_empty(&weight.stored)).count();
-    let has_placeholders = empty_layers >= 2 || empty_layers == 1 && checkpoint.weights.len() <= 2;
-    let is_ungathered =
-        |name: &str, tensor: &Tensor| has_placeholders && is_empty(tensor) || name.ends_with("flat_param");
-    let names: Vec<_> = checkpoint
-        .weights
-        .iter()
-        .filter(|(name, weight)| is_ungathered(name, &weight.stored))
-        .map(|(name, _)| name)
-        .collect();
-    if !names.is_empty() {
-        let (what, hint) = if has_placeholders {
-            (
-                "ZeRO-3's empty placeholders",
-                "the values are in the run's DeepSpeed folder (global_step*): convert that instead",
-            )
-        } else {
-            ("one rank's flat FSDP buffers, without names or shapes", "save with a full or sharded state dict instead")
-        };
-        let error = Error::incomplete(format_args!("these are {what}, not weights: {}", listing(names)));
-        checkpoint.undecided = Some(error.compare("values for the whole range of each", "none").hint(hint));
     }
 }

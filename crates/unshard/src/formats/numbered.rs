@@ -3,8 +3,11 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexMap;
+
 use super::fingerprint;
 use crate::checkpoint::{Dims, Group, Naming, Optimizer, Slots, Tensor, Value};
+use crate::containers::json;
 use crate::{Error, Result};
 
 pub struct Param {
@@ -25,9 +28,45 @@ pub fn no_match() -> Error {
     Error::incomplete("the optimizer holds a parameter that matches none of the model's weights")
 }
 
+/// Whether this is an optimizer as `flatten_optimizer_state_dict` gives it: `state.<name>.<slot>` and
+/// `param_groups.<name>.<option>`.
+pub fn is_flattened(state_dict: &Value) -> bool {
+    let is_option = |(key, _): (&str, &Value)| key.starts_with("param_groups.");
+    state_dict.named().all(|entry| is_option(entry) || entry.0.starts_with("state."))
+        && state_dict.named().any(is_option)
+}
+
 impl Numbered {
+    /// Parameters with equal options are taken for one group, as nothing else tells the groups apart.
+    fn read_flattened(state_dict: &Value) -> Self {
+        let mut params: IndexMap<&str, (Vec<(&str, Value)>, Slots)> = IndexMap::new();
+        for (key, value) in state_dict.named() {
+            let Some((table, (name, field))) =
+                key.split_once('.').and_then(|(table, rest)| Some((table, rest.rsplit_once('.')?)))
+            else {
+                continue;
+            };
+            let (options, slots) = params.entry(name).or_default();
+            if table == "state" {
+                drop(slots.insert(field.to_owned(), value.clone()))
+            } else {
+                options.push((field, value.clone()))
+            }
+        }
+        let mut groups = IndexMap::new();
+        for (name, (options, slots)) in params {
+            let options = Value::dict(options);
+            let (_, params) = groups.entry(json::to_text(&options)).or_insert((options, Vec::new()));
+            params.push(Param { key: name.to_owned(), slots, master: None });
+        }
+        Self { groups: groups.into_values().collect(), has_names: true }
+    }
+
     /// Reads `{"state": ..., "param_groups": ...}`.
     pub fn read(state_dict: &Value) -> Result<Self> {
+        if is_flattened(state_dict) {
+            return Ok(Self::read_flattened(state_dict));
+        }
         let groups = state_dict.get("param_groups").require("param_groups", "a list", Value::as_items)?;
         let key_of = |key: &Value| key.as_str().map_or_else(|| key.to_string(), str::to_owned);
         let states = state_dict.get("state").as_entries().unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The model file: the `state_dict()`, the names and shapes of what the shards hold, and the caller's own state.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::experts;
 use super::files::{Member, TagFolder};
@@ -208,6 +208,22 @@ impl ModelFile {
             }
         }
         checkpoint.tie_same_views();
+        // A module that is listed twice is not in `shared_params`, but its placeholders share one empty storage.
+        let mut placeholders: HashMap<usize, Vec<&str>> = HashMap::new();
+        for (name, tensor) in self.get("module").named().filter_map(|(name, value)| Some((name, value.as_tensor()?))) {
+            placeholders.entry(tensor.address()).or_default().extend(self.is_stage3.then_some(name));
+        }
+        for names in placeholders.into_values() {
+            let (unfilled, filled): (Vec<&str>, Vec<&str>) =
+                names.iter().partition(|name| checkpoint.weights.get(**name).is_some_and(is_unfilled));
+            let owners: Vec<_> = filled
+                .into_iter()
+                .filter(|name| checkpoint.weights.get(*name).is_some_and(|weight| weight.tied_to.is_none()))
+                .collect();
+            if let [owner] = owners[..] {
+                unfilled.into_iter().for_each(|alias| checkpoint.tie(alias, owner));
+            }
+        }
 
         let unfilled: HashSet<String> =
             checkpoint.weights.iter().filter(|(_, w)| is_unfilled(w)).map(|(n, _)| n.clone()).collect();

@@ -186,13 +186,6 @@ pub fn join(ranks: &[&Value], key: &str) -> Result<Value> {
     if let Some(wrapper) = Wrapper::parse(first) {
         return join_tensor(&wrapper, ranks).map(Value::Tensor).map_err(|error| error.about(key));
     }
-    if let (Some(ours), "step" | "global_step") = (first.as_u64(), key)
-        && let Some(theirs) = ranks.iter().filter_map(|rank| rank.as_u64()).find(|&theirs| theirs != ours)
-    {
-        return Err(
-            Error::damaged("the ranks' files are from different steps").compare(format_args!("step {ours}"), theirs)
-        );
-    }
     Ok(match first {
         _ if ranks.len() == 1 && !holds_wrapper(first) => first.clone(),
         Value::Dict(_) => {

@@ -44,6 +44,7 @@ pub fn read(file: &Place, reading: &Reading) -> Result<Checkpoint> {
     let own = TorchFile::open(extent)?.value()?;
     refuse_fragments(file, &own)?;
     let joined = ranks::join(file, own, reading)?;
+    joined.mixed.map_or(Ok(()), Err)?;
     let mut checkpoint = nested::read(&joined.value, reading.key.as_deref()).map_err(|error| error.at(file))?;
     nested::mark_ungathered(&mut checkpoint);
 

@@ -5,13 +5,15 @@ use super::distributed;
 use crate::checkpoint::{Checkpoint, Value};
 use crate::containers::torch::TorchFile;
 use crate::error::missing_ranks;
-use crate::formats::{GATHER_HINT, Reading, nested, numbers_in, resume};
+use crate::formats::{GATHER_HINT, Reading, STEP_KEYS, check_same_step, nested, numbers_in, resume};
 use crate::storage::Place;
 use crate::{Error, ErrorKind, Result, parallel};
 
 pub struct Joined {
     pub value: Value,
     pub files: Vec<Place>,
+    /// Set if the files are not all of one step.
+    pub mixed: Option<Error>,
 }
 
 /// The name with `#` for the number that is its rank: the one after "rank", or else the last.
@@ -44,6 +46,13 @@ pub fn model_file_for(file: &Place) -> Place {
         .unwrap_or_else(|| file.clone())
 }
 
+/// The step that a rank's file records: the script's own counter, or else an optimizer's first.
+fn step_counter(value: &Value) -> Option<&Value> {
+    let of_optimizer = |optimizer| Some(Value::get(optimizer, "state").as_entries()?.first()?.1.get("step"));
+    let optimizers = [value].into_iter().chain(value.named().map(|(_, child)| child)).filter_map(of_optimizer);
+    STEP_KEYS.iter().map(|key| value.get(key)).chain(optimizers).find(|step| !step.is_none())
+}
+
 /// Joins `own`, the content of `file`, with that of the other ranks' files if it is only one rank's part.
 pub fn join(file: &Place, own: Value, reading: &Reading) -> Result<Joined> {
     let (name, mesh_size) = (file.name(), distributed::world_of(&own));
@@ -60,6 +69,8 @@ pub fn join(file: &Place, own: Value, reading: &Reading) -> Result<Joined> {
     let values = parallel::try_map(&files, |place| {
         if place == file { Ok(own.clone()) } else { TorchFile::open(place.open()?)?.value() }
     })?;
+    let counters = files.iter().zip(&values).filter_map(|(place, value)| Some((place, step_counter(value)?)));
+    let mixed = check_same_step(counters).err().filter(|_| files.len() > 1);
     let lacking = |why: String| Error::incomplete(why).at(file).hint(GATHER_HINT);
     match (distributed::join(&values.iter().collect::<Vec<_>>(), ""), missing) {
         (Err(error), None) if error.kind() == ErrorKind::Incomplete && files.len() == 1 => {
@@ -73,7 +84,7 @@ pub fn join(file: &Place, own: Value, reading: &Reading) -> Result<Joined> {
         (Err(error), Some(missing)) => Err(lacking(format!("the file of {missing} is missing: {}", error.summary()))),
         // With pipeline stages, whole tensors could be gone without leaving a hole.
         (Ok(_), Some(missing)) => Err(lacking(format!("the file of {missing} is missing"))),
-        (joined, None) => Ok(Joined { value: joined.map_err(|error| error.at(file.parent()))?, files }),
+        (joined, None) => Ok(Joined { value: joined.map_err(|error| error.at(file.parent()))?, files, mixed }),
     }
 }
 
@@ -96,6 +107,8 @@ pub fn add_optimizer(checkpoint: &mut Checkpoint, model_file: &Place, reading: &
     let joined = join(&file, own, reading)?;
     nested::add_optimizers(checkpoint, &[&joined.value], true);
     checkpoint.origin.files.extend(joined.files);
+    // The model files record no step, but mixed optimizer files mean that the folder was saved over.
+    checkpoint.undecided = checkpoint.undecided.take().or(joined.mixed);
     Ok(())
 }
 
