@@ -1,9 +1,251 @@
-//! The target `megatron`, which is refused.
+//! The target `megatron`: the source's own `mp_rank` layout, for another data-parallel size.
 
-use crate::checkpoint::Checkpoint;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::flat::{self, Kind, MOST_RANKS};
+use super::rank_files::{Rank, Ranks};
+use super::rank_optimizer::{self, Saved, Trained};
+use super::{FORMAT, MASTER, Param, RANK_FILES, TRACKER, buckets, groups, is_dist, is_set, per_rank};
+use crate::checkpoint::{Checkpoint, Dtype, FileLayout, Object, Tensor, Value};
+use crate::containers::pickle::restrict::restrict;
+use crate::containers::torch;
+use crate::formats::Reading;
 use crate::formats::hf::Output;
 use crate::{Error, Result};
 
-pub fn layout(_: &Checkpoint, _: Option<u64>, _: &[String]) -> Result<Output> {
-    Err(Error::unsupported("Megatron checkpoints cannot be written"))
+/// The classes that Megatron's and MS-AMP's own files name, beyond plain data.
+const GLOBALS: &[&str] = &[
+    "argparse.Namespace",
+    "signal.Signals",
+    "_io.BytesIO",
+    "megatron.core.enums.ModelType",
+    "megatron.model.enums.ModelType",
+    "megatron.core.transformer.enums.AttnBackend",
+    "megatron.core.transformer.enums.CudaGraphScope",
+    "megatron.core.rerun_state_machine.RerunDiagnostic",
+    "megatron.core.rerun_state_machine.RerunMode",
+    "megatron.core.rerun_state_machine.RerunState",
+    "msamp.common.dtype.dtypes.QType",
+    "msamp.common.tensor.hook.HookManager",
+    "msamp.common.tensor.meta.ScalingMeta",
+    "msamp.common.tensor.tensor.ScalingTensor",
+    "msamp.nn.parameter.ScalingParameter",
+];
+
+pub fn layout(checkpoint: &Checkpoint, world: Option<u64>, allowed_globals: &[String]) -> Result<Output> {
+    let folder = checkpoint.origin.place.as_ref().filter(|_| checkpoint.origin.format == FORMAT).ok_or_else(|| {
+        Error::unsupported("--to megatron keeps the source's own layout, so it needs a Megatron checkpoint")
+            .compare("mp_rank_* folders", &checkpoint.origin.description)
+            .hint("choose another --to")
+    })?;
+    if is_dist(folder) {
+        return Err(Error::unsupported("--to megatron rewrites only mp_rank files")
+            .at(folder)
+            .hint("Megatron loads a torch_dist checkpoint at any data-parallel size as it is"));
+    }
+    let mut also: Vec<_> = checkpoint.origin.files.iter().map(|file| file.parent().parent()).collect();
+    also.dedup();
+    let ranks = Ranks::open(folder, &Reading { also, ..Reading::default() })?;
+    let world =
+        world.or(ranks.args().get("data_parallel_size").as_u64()).filter(|world| (1..=MOST_RANKS).contains(world));
+    let world = world.ok_or_else(|| {
+        Error::invalid("the data-parallel size to write is missing or out of range")
+            .hint(format_args!("pass it with --world, from 1 to {MOST_RANKS}"))
+    })?;
+
+    let iteration = if folder.name() == "release" {
+        Some("release".to_owned())
+    } else {
+        checkpoint.step.map(|step| step.to_string())
+    };
+    let prefix = match (iteration.as_deref(), checkpoint.step) {
+        (Some("release"), _) => "release/".to_owned(),
+        (_, step) => step.map_or_else(String::new, |step| format!("iter_{step:07}/")),
+    };
+    let allows = |name: &str| GLOBALS.contains(&name) || allowed_globals.iter().any(|allowed| allowed == name);
+    let mut output = Output { warnings: advice(&ranks.all[0].saved, world), ..Output::default() };
+    for rank in &ranks.all {
+        let files =
+            rewrite(rank, rank_optimizer::read(rank, &ranks.folders)?, world).map_err(|error| error.at(&rank.file))?;
+        for (name, value) in files {
+            let value = restrict(name, &as_saved(&value), &allows, &mut output.dropped).unwrap_or_default();
+            output.layout.push(torch::layout(&format!("{prefix}{}/{name}", rank.folder), &value)?);
+        }
+    }
+    output.dropped.sort();
+    output.dropped.dedup();
+    output.layout.extend(iteration.map(|iteration| FileLayout::of_bytes(TRACKER, iteration.as_bytes())));
+    Ok(output)
+}
+
+/// What else stands in the way of resuming at this size.
+fn advice(saved: &Value, world: u64) -> Vec<String> {
+    let (args, mut warnings) = (saved.get("args"), Vec::new());
+    let sizes = args.get("global_batch_size").as_u64().zip(args.get("micro_batch_size").as_u64());
+    if let Some((global, micro)) = sizes.filter(|(global, micro)| !global.is_multiple_of(micro.saturating_mul(world))) {
+        warnings.push(format!(
+            "the global batch size {global} is no multiple of {world} ranks times {micro}; resume with one that is"
+        ));
+    }
+    if is_set(args, "data_parallel_random_init") && (saved.get("rng_state").items().len() as u64) < world {
+        warnings.push("the added ranks have no random state; resume with --no-load-rng".to_owned());
+    }
+    warnings
+}
+
+/// The files of one rank, with the model's last.
+fn rewrite(rank: &Rank, Trained { params, saved }: Trained, world: u64) -> Result<Vec<(&'static str, Value)>> {
+    let mut model = rank.saved.clone();
+    let state = match saved {
+        Saved::WithModel => None,
+        Saved::Gathered(Value::List(links)) => {
+            Some(Value::List(links.iter().map(|link| keep_chained(link, rank, world)).collect::<Result<_>>()?))
+        }
+        Saved::Gathered(saved) => Some(regathered(&saved, &params, rank, world)?),
+        Saved::PerRank(first) => {
+            let step = params.iter().map(|param| param.group.get("step")).find(|step| !step.is_none());
+            let optimizer = first.get("optimizer");
+            let group = |group: &Value| group.without(&["params"]).with("step", step.cloned().unwrap_or(Value::Int(0)));
+            let inner = Value::dict([("param_groups", Value::List(groups::of(optimizer).iter().map(group).collect()))]);
+            let scaler =
+                optimizer.named().filter(|(key, _)| *key == "grad_scaler").map(|(key, value)| (key, value.clone()));
+            model = model.with("optimizer", Value::dict([("optimizer", inner)].into_iter().chain(scaler)));
+            model = first
+                .named()
+                .filter(|(key, _)| *key != "optimizer")
+                .fold(model, |model, (key, value)| model.with(key, value.clone()));
+            Some(gathered(&params, rank.args(), world)?)
+        }
+    };
+    if let Some(args) = rank.args().as_object() {
+        let size = |key| args.state.get(key).as_u64();
+        let per_replica =
+            size("world_size").zip(size("data_parallel_size")).and_then(|(all, old)| all.checked_div(old));
+        let state = args.state.with("data_parallel_size", world.into());
+        let state =
+            per_replica.map_or(state.clone(), |ranks| state.with("world_size", ranks.saturating_mul(world).into()));
+        model = model.with("args", with_state(args, state));
+    }
+    Ok(state.map(|state| (rank_optimizer::FILE, state)).into_iter().chain([(RANK_FILES[0], model)]).collect())
+}
+
+/// One flat tensor for each slot, with each of `params` at its offset and zeros between them.
+fn lay_out(params: &[&Param], placed: &buckets::Placement) -> Result<Value> {
+    let mut order: Vec<(u64, &Param)> = placed.offsets.iter().copied().zip(params.iter().copied()).collect();
+    order.sort_by_key(|(offset, _)| *offset);
+    let flat = |slot: &String| {
+        let (mut parts, mut end) = (Vec::new(), 0);
+        for (offset, param) in &order {
+            let value = param.slots.get(slot).unwrap_or(&Value::None);
+            let tensor =
+                value.require(&format!("{}.{slot}", param.name), "a tensor", Value::as_tensor)?.cast(Dtype::F32);
+            parts.extend([
+                Tensor::zeros(Dtype::F32, &[offset.saturating_sub(end)])?,
+                tensor.window(0, &[tensor.count()])?,
+            ]);
+            end = offset.saturating_add(tensor.count());
+        }
+        parts.push(Tensor::zeros(Dtype::F32, &[placed.len().saturating_sub(end)])?);
+        Ok((Value::from(slot.as_str()), Tensor::concat(0, &parts)?.into()))
+    };
+    Ok(Value::Dict(params.iter().take(1).flat_map(|first| first.slots.keys()).map(flat).collect::<Result<_>>()?))
+}
+
+fn dtype_key(dtype: Dtype) -> Value {
+    Value::global("torch", dtype.torch_name())
+}
+
+/// The rank-0 file for state that was saved by each rank.
+fn gathered(params: &[Param], args: &Value, world: u64) -> Result<Value> {
+    let mut chunks: IndexMap<u64, Vec<(Value, Value)>> = IndexMap::new();
+    for ((chunk, is_fp8), members) in per_rank::members(params) {
+        let held: Vec<&Param> = members.iter().map(|&index| &params[index]).collect();
+        let dtype = match is_fp8 {
+            true => Dtype::U8,
+            false if is_set(args, "accumulate_allreduce_grads_in_fp32") => Dtype::F32,
+            false => held[0].stored.dtype(),
+        };
+        let buffer = lay_out(&held, &per_rank::place(params, &members, is_fp8, world))?;
+        chunks.entry(chunk as u64).or_default().push((dtype_key(dtype), buffer));
+    }
+    Ok(Value::dict(chunks.into_iter().map(|(chunk, buffers)| (chunk, Value::Dict(buffers.into())))))
+}
+
+/// The bucket size that Megatron-Core picks for `world` ranks, where it depends on them and has changed.
+fn moved_limit(rank: &Rank, world: u64) -> Option<u64> {
+    let args = rank.args();
+    let is_default = args.get("ddp_bucket_size").is_none() && args.get("ddp_num_buckets").is_none();
+    let context = args.get("context_parallel_size").as_u64().unwrap_or(1);
+    let limit = |ranks: u64| ranks.saturating_mul(context).saturating_mul(1_000_000).max(40_000_000);
+    let old = args.get("data_parallel_size").as_u64().map(limit);
+    Some(limit(world))
+        .filter(|&new| is_default && is_set(args, "overlap_grad_reduce") && rank.stage == 0 && old != Some(new))
+}
+
+/// One optimizer of a chain. Its buckets move only if parameters leave gaps, and the bucket size has changed.
+fn keep_chained(link: &Value, rank: &Rank, world: u64) -> Result<Value> {
+    let has_gaps = rank.params.iter().any(|param| !param.stored.count().is_multiple_of(buckets::ALIGNMENT));
+    if link.is_none() || is_set(link, "buckets_coalesced") && (moved_limit(rank, world).is_none() || !has_gaps) {
+        return Ok(link.clone());
+    }
+    Err(Error::unsupported("the buffers of chained optimizers cannot be laid out for this size")
+        .hint("have Megatron save the checkpoint as torch_dist, which loads at any data-parallel size"))
+}
+
+/// `saved`, a rank-0 file, with each buffer laid out for `world` ranks.
+fn regathered(saved: &Value, params: &[Param], rank: &Rank, world: u64) -> Result<Value> {
+    let held: Vec<&Param> = params.iter().filter(|param| param.slots.contains_key(MASTER)).collect();
+    let buffers = flat::buffers_in(saved)?;
+    let mut each = buffers.iter().zip(flat::members(&held, &buffers, rank.args())?);
+    let mut relay = |old: &Value| {
+        let Some((buffer, members)) = each.next() else { return Ok(old.clone()) };
+        let held: Vec<&Param> = members.into_iter().map(|index| held[index]).collect();
+        let counts: Vec<u64> = held.iter().map(|param| param.stored.count()).collect();
+        let has_gaps = buffer.slots.get(MASTER).map(Tensor::count) != Some(buckets::packed(&counts, 1).len());
+        match (&buffer.kind, moved_limit(rank, world).filter(|_| held[0].chunk == 0 && has_gaps)) {
+            (Kind::Packed, _) => lay_out(&held, &buckets::packed(&counts, world)),
+            (Kind::Dealt, _) => lay_out(&held, &buckets::dealt(&counts, world)),
+            _ if !is_set(saved, "buckets_coalesced") => Err(Error::unsupported(
+                "the padded buckets of Megatron-Core 0.5 and 0.6 cannot be written",
+            )
+            .hint("have a later Megatron load the checkpoint with --ckpt-convert-update-legacy-dist-opt-format")),
+            (_, None) => Ok(old.clone()),
+            (_, Some(limit)) => {
+                let is_shared = !is_set(rank.args(), "untie_embeddings_and_output_weights")
+                    && rank.args().get("pipeline_model_parallel_size").as_u64() > Some(1);
+                let placed = buckets::bucketed(&flat::items(&held, is_shared), buckets::ALIGNMENT, |_| limit);
+                Ok(lay_out(&held, &placed)?.with("numel_unpadded", placed.len().into()))
+            }
+        }
+    };
+    let mut entries = saved.as_entries().unwrap_or_default().to_vec();
+    for (_, by_dtype) in entries.iter_mut().filter(|(index, _)| index.as_u64().is_some()) {
+        let relaid = by_dtype.as_entries().unwrap_or_default().iter().map(|(key, old)| Ok((key.clone(), relay(old)?)));
+        *by_dtype = Value::Dict(relaid.collect::<Result<_>>()?);
+    }
+    Ok(Value::Dict(entries.into()))
+}
+
+fn with_state(object: &Object, state: Value) -> Value {
+    let Object { class, args, items, entries, is_new, .. } = object;
+    let (class, args, items, entries) = (class.clone(), args.clone(), items.clone(), entries.clone());
+    Value::Object(Arc::new(Object { class, args, items, entries, is_new: *is_new, state }))
+}
+
+/// `value` with each scaled tensor as the object that it was, less its gradient: that is a view of a buffer as large
+/// as the model, and not state.
+fn as_saved(value: &Value) -> Value {
+    match value {
+        Value::Tensor(tensor) => match tensor.scaled().and_then(|scaled| scaled.saved.as_object()) {
+            Some(object) => with_state(object, as_saved(&object.state.with("_grad", Value::None))),
+            None => value.clone(),
+        },
+        Value::Dict(entries) => {
+            Value::Dict(entries.iter().map(|(key, value)| (key.clone(), as_saved(value))).collect())
+        }
+        Value::List(items) => Value::List(items.iter().map(as_saved).collect()),
+        other => other.clone(),
+    }
 }
