@@ -44,12 +44,14 @@ pub struct TensorRules<'a> {
     storages: &'a Storages,
     /// One entry per key, so that views of one storage are seen to share it.
     entries: HashMap<String, Arc<Entry>>,
+    /// An empty storage has no pieces to show that it is shared, so each is one tensor at every mention.
+    empty: HashMap<String, Tensor>,
     tensors: usize,
 }
 
 impl<'a> TensorRules<'a> {
     pub fn new(storages: &'a Storages) -> Self {
-        Self { storages, entries: HashMap::new(), tensors: 0 }
+        Self { storages, entries: HashMap::new(), empty: HashMap::new(), tensors: 0 }
     }
 }
 
@@ -65,7 +67,8 @@ impl Rules for TensorRules<'_> {
         }
         let encoding = Encoding { big_endian: self.storages.is_big_endian(), ..storage.dtype.into() };
         let (offset, count) = storage.window.unwrap_or((0, storage.count));
-        Tensor::view(self.entries[storage.key].clone(), encoding, offset, &[count], &[1]).map(Value::Tensor)
+        let flat = Tensor::view(self.entries[storage.key].clone(), encoding, offset, &[count], &[1])?;
+        Ok(if storage.count == 0 { self.empty.entry(storage.key.to_owned()).or_insert(flat).clone() } else { flat }.into())
     }
 
     fn call(&mut self, object: Object) -> Result<Value> {
@@ -130,6 +133,9 @@ fn view(args: &[Value], dtype: Option<Dtype>, flags: &Value) -> Result<Tensor> {
     let dtype = dtype.unwrap_or(storage.dtype());
     let span = storage.span();
     let Source::Stored(entry, stored) = span.source else {
+        if storage.shape() == &shape[..] && storage.dtype() == dtype {
+            return Ok(storage.clone());
+        }
         return Tensor::tiled(dtype, &shape, Vec::new())
             .map_err(|_| Error::damaged(format_args!("a tensor of shape {shape:?} has an empty storage")));
     };
