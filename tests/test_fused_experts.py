@@ -48,8 +48,12 @@ def test_moments_follow_their_experts(tmp_path, out):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "live.pt")
     model.config.save_pretrained(tmp_path)
     run("convert", tmp_path / "live.pt", out, "--optimizer")
-    found = load_file(out / "optimizer/optimizer.safetensors")["model.layers.1.block_sparse_moe.experts.2.w3.weight.exp_avg"]
-    assert found.any() and torch.equal(found, optimizer.state[model.model.layers[1].mlp.experts.gate_up_proj]["exp_avg"][2, 8:])
+    found = load_file(out / "optimizer/optimizer.safetensors")[
+        "model.layers.1.block_sparse_moe.experts.2.w3.weight.exp_avg"
+    ]
+    assert found.any() and torch.equal(
+        found, optimizer.state[model.model.layers[1].mlp.experts.gate_up_proj]["exp_avg"][2, 8:]
+    )
 
 
 def test_without_a_config_or_with_safetensors_they_stay_fused(tmp_path, out):

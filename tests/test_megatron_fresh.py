@@ -23,7 +23,8 @@ MODEL_TYPES = {
 
 
 def assert_state(found, expected):
-    weights = read_weights(found, "[mw]")
+    is_megatrons = (found / "weights.safetensors").exists()
+    weights = load_file(found / "weights.safetensors") if is_megatrons else read_weights(found)
     wanted = load_file(expected / "weights.safetensors")
     if "output_layer.weight" in weights:
         wanted.setdefault("output_layer.weight", wanted["embedding.word_embeddings.weight"])
@@ -64,7 +65,9 @@ def test_megatron_core(tmp_path, out, subtests):
 
     with subtests.test("Megatron loads what was written for it"):
         name = "ranks-llama-dp2"
-        subprocess.run([*MEGATRON, tmp_path / "loaded", name, tmp_path / name / "resized", "4"], check=True, timeout=300)
+        subprocess.run(
+            [*MEGATRON, tmp_path / "loaded", name, tmp_path / name / "resized", "4"], check=True, timeout=300
+        )
         assert_state(tmp_path / "loaded" / name / "expected", tmp_path / name / "expected")
 
     for name, folders in ("ranks-qwen2-tp2-pp2", "mp_rank_*_001"), ("ranks-mixtral-ep2", "mp_rank_00_001"):

@@ -208,3 +208,32 @@ fn neighbouring_tensors_are_read_together() {
     written(&Tensor::concat(0, &(0..1000).rev().map(tiny).collect::<Vec<_>>()).unwrap(), 64 << 20).unwrap();
     assert_eq!(counted.0[0].load(Ordering::Relaxed), 1);
 }
+
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+#[test]
+fn selected_and_transposed_views_of_any_layout_keep_their_values() {
+    let mut cutter = Cutter(TestRng::deterministic_rng(proptest::test_runner::RngAlgorithm::ChaCha));
+    let value = |at: &[u64]| (at[0] * 100 + at[1] * 10 + at[2]) as f32;
+    for round in 0..200 {
+        let view = cutter.any(&[3, 5, 7], &value, 3).select(round % 3).unwrap().transpose(0, 1).unwrap();
+        let expected: Vec<f32> = (0..35).map(|index| value(&[round % 3, index % 5, index / 5])).collect();
+        assert_eq!(floats(&written(&view.cast(Dtype::F32), 1 << 20).unwrap()), expected);
+    }
+}
+
+#[test]
+fn scaled_values_are_multiplied_in_fp32_before_any_cast() {
+    let codes: Vec<half::f16> = (0..0x7c00).map(half::f16::from_bits).collect();
+    let bytes = entry(codes.iter().flat_map(|code| code.to_le_bytes()).collect());
+    let stored = Tensor::view(bytes, Dtype::F16.into(), 0, &[codes.len() as u64], &[1]).unwrap();
+    let scaled = |factor| stored.dequantised(Dtype::F16, &stored, Default::default(), factor).unwrap();
+    let (third, huge) = (scaled(|_| Ok(0.3)), scaled(|_| Ok(1e38)));
+    let exact = codes.iter().map(|code| code.to_f32() * 0.3);
+    assert_eq!(floats(&written(&third, 1 << 20).unwrap()), exact.clone().collect::<Vec<_>>());
+    let rounded: Vec<f32> = exact.map(|value| half::f16::from_f32(value).to_f32()).collect();
+    assert_eq!(floats(&written(&third.cast(Dtype::F16).cast(Dtype::F32), 1 << 20).unwrap()), rounded);
+    assert_eq!(written(&huge, 1 << 20).unwrap_err().kind(), ErrorKind::Invalid);
+}

@@ -68,7 +68,8 @@ impl Rules for TensorRules<'_> {
         let encoding = Encoding { big_endian: self.storages.is_big_endian(), ..storage.dtype.into() };
         let (offset, count) = storage.window.unwrap_or((0, storage.count));
         let flat = Tensor::view(self.entries[storage.key].clone(), encoding, offset, &[count], &[1])?;
-        Ok(if storage.count == 0 { self.empty.entry(storage.key.to_owned()).or_insert(flat).clone() } else { flat }.into())
+        Ok(if storage.count == 0 { self.empty.entry(storage.key.to_owned()).or_insert(flat).clone() } else { flat }
+            .into())
     }
 
     fn call(&mut self, object: Object) -> Result<Value> {

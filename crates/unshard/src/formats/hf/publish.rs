@@ -105,13 +105,12 @@ fn unfuse_experts(checkpoint: &mut Checkpoint, config: &Value) -> Result<()> {
     let Some(architecture) = architecture.filter(|_| has_fused && config.get("quantization_config").is_none()) else {
         return Ok(());
     };
+    // The router is published in the same block as the experts, which Mixtral does not call `mlp`.
+    let block = architecture.rows("mlp.router").find_map(|row| row.1.split('.').next()).unwrap_or("mlp");
     split_each(checkpoint, |name, tensor| {
-        if let Some((layer, row)) = name.strip_suffix("mlp.gate.weight").zip(architecture.rows("mlp.router").next()) {
-            return Ok(vec![(format!("{layer}{}.weight", row.1), tensor.clone())]);
-        }
         let fused = FUSED.iter().find_map(|(ending, module)| Some((name.strip_suffix(ending)?, *module)));
         let (Some((layer, module)), &[experts @ 1..=MOST_EXPERTS, _, _]) = (fused, tensor.shape()) else {
-            return Ok(vec![(name.to_owned(), tensor.clone())]);
+            return Ok(vec![(name.replace(".mlp.", &format!(".{block}.")), tensor.clone())]);
         };
         let part = |expert: u64, &(_, published, cut, _): &Row| {
             let part = cut_mlp(cut, &tensor.select(expert)?).map_err(|error| error.about(name))?;

@@ -87,7 +87,11 @@ pub fn links(keys: &Keys) -> Result<Vec<Link>> {
         if what.starts_with("param_state/") {
             *buffers = flat::buffers_in(value.at(0)).map_err(|error| error.about(key))?;
         } else if what.starts_with("optimizer/") {
-            link.groups.extend_from_slice(groups::of(value.at(0)));
+            for group in groups::of(value.at(0)) {
+                if !link.groups.iter().any(|known| groups::identity(known) == groups::identity(group)) {
+                    link.groups.push(group.clone());
+                }
+            }
         } else if let Some(tensor) = value.as_tensor() {
             let parsed = what.split_once(".dtype_").and_then(|(buffer, rest)| {
                 let (dtypes, rest) = rest.split_once(".bucket_idx_")?;

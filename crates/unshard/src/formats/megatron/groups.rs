@@ -3,6 +3,7 @@
 
 use super::{Param, Part, is_set};
 use crate::checkpoint::Value;
+use crate::containers::json;
 
 /// The optimizers of a chain: a list, a dict by position, or just one.
 pub fn chain(saved: &Value) -> Vec<&Value> {
@@ -23,6 +24,11 @@ pub fn inner(optimizer: &Value) -> &Value {
 
 pub fn of(optimizer: &Value) -> &[Value] {
     inner(optimizer).get("param_groups").items()
+}
+
+/// Equal for the groups of two ranks that are one group.
+pub fn identity(group: &Value) -> String {
+    json::to_strict(&group.without(&["params", "step"])).to_string()
 }
 
 pub fn are_for_experts(groups: &[Value]) -> bool {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 
+use super::groups::identity;
 use super::names::Split;
 use super::{MASTER, Param, Part};
 use crate::checkpoint::{Checkpoint, Group, Naming, Optimizer, Role, Tensor, Value, Weight};
-use crate::containers::json;
 use crate::error::missing_ranks;
 use crate::formats::{GATHER_HINT, fingerprint};
 use crate::{Error, Result};
@@ -112,7 +112,6 @@ fn take_tie(params: &mut Vec<Param>, args: &Value, can_hold_copy: bool) -> Resul
 /// `groups` gives the order of the parameter groups, and `stages` is the pipeline's length.
 pub fn checkpoint(mut params: Vec<Param>, groups: &[Value], args: &Value, stages: u64) -> Result<Checkpoint> {
     let tie = take_tie(&mut params, args, stages > 1)?;
-    let identity = |group: &Value| json::to_strict(&group.without(&["params", "step"])).to_string();
     let mut members: IndexMap<String, Group> = groups.iter().map(|group| (identity(group), Group::default())).collect();
     let (mut checkpoint, mut optimizer) = (Checkpoint::default(), Optimizer::default());
     for Param { name, stored, mut slots, group, .. } in params {

@@ -27,7 +27,8 @@ const SPELLINGS: &[(&str, &str)] = &[
     (".dense_4h_to_h.", ".linear_fc2."),
 ];
 /// What may stand before the names of a plain language model.
-const WRAPPERS: [&str; 5] = ["language_model.", "embedding.", "decoder.", "encoder.", "transformer."];
+const WRAPPERS: [&str; 7] =
+    ["model.", "module.", "language_model.", "embedding.", "decoder.", "encoder.", "transformer."];
 const SPLIT_BY_ROWS: &[&str] = &[
     "word_embeddings",
     "output_layer",
