@@ -1,4 +1,4 @@
-"""The usual converter script, for the Llama of make_megatron.py: load all ranks, join, save. merge_megatron.py SRC OUT"""
+"""A usual converter for the Llama of make_megatron.py: load all ranks, join, save. merge_megatron.py SRC OUT"""
 
 import sys
 from pathlib import Path

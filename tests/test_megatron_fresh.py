@@ -15,7 +15,7 @@ MODEL_TYPES = {
     "ranks-qwen3-virtual": "qwen3",
     "ranks-qwen2-moe-plain": "qwen2_moe",
     "ranks-llama-dp2": "llama",
-    "dist-virtual-fused": "llama",
+    "dist-virtual-fused": "qwen2",
     "dist-qwen3-moe-pp2-ep2": "qwen3_moe",
     "dist-singleton": "mixtral",
     "dist-gpt2-plain-tp2": "gpt2",
@@ -58,9 +58,8 @@ def test_megatron_core(tmp_path, out, subtests):
                 assert_logits(tmp_path / name / "hf", expected)
 
     with subtests.test("a config stands in for the arguments"):
-        config = json.loads((tmp_path / "dist-virtual-fused/hf/config.json").read_text())
-        (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen2"}))
-        run("convert", tmp_path / "ranks-qwen2-tp2-pp2/ckpt", tmp_path / "qwen2", "--config", tmp_path)
+        config = tmp_path / "dist-virtual-fused" / "hf"
+        run("convert", tmp_path / "ranks-qwen2-tp2-pp2/ckpt", tmp_path / "qwen2", "--config", config)
         assert_logits(tmp_path / "qwen2", tmp_path / "ranks-qwen2-tp2-pp2/expected")
 
     with subtests.test("Megatron loads what was written for it"):

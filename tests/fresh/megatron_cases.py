@@ -45,7 +45,9 @@ CASES = {
     "ranks-qwen2-moe-plain": Case(dp=2, ep=2, distributed=False, config=QWEN2 | MOE | SHARED),
     "ranks-whole-experts-tp2": Case(tp=2, ep=2, config=MOE | {"expert_tensor_parallel_size": 1}),
     "ranks-llama-dp2": Case(dp=2, bucket=500, config={"add_bias_linear": True}),
-    "dist-virtual-fused": Case("dp_reshardable", pp=2, virtual=2, tied=True, bucket=900, fused_order=True),
+    "dist-virtual-fused": Case(
+        "dp_reshardable", pp=2, virtual=2, tied=True, bucket=900, fused_order=True, config=QWEN2
+    ),
     "dist-uneven-tp2": Case(
         "dp_zero_gather_scatter",
         tp=2,

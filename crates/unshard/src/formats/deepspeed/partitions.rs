@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 
 use super::model_file::{ModelFile, Parameter, parameters, unsupported};
 use super::shards::{Shard, Shards, unsplittable_slot};
-use super::{agreement, experts, set_master};
+use super::{agreement, experts, round_robin, set_master};
 use crate::checkpoint::{Checkpoint, Optimizer, Slots, Tensor, Value};
 use crate::formats::Reading;
 use crate::{Error, Result};
@@ -113,11 +113,6 @@ impl<'a> Flat<'a> {
     }
 }
 
-/// Which of a group's parameters `round_robin_gradients` puts at each position.
-fn round_robin(count: usize, ranks: usize) -> Vec<usize> {
-    (0..ranks.min(count)).flat_map(|first| (first..count).step_by(ranks)).collect()
-}
-
 /// The parameters in the order that the mappings give. It is the order before any round robin.
 fn from_mappings(checkpoint: &Checkpoint, group: usize, ranks: &[(usize, &Shard)]) -> Result<Vec<Parameter>> {
     let mut counts: IndexMap<&str, u64> = IndexMap::new();
@@ -176,7 +171,7 @@ pub fn add(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shards, read
                 None => {
                     let params = from_mappings(checkpoint, group, ranks)?;
                     let order = round_robin(params.len(), if is_round_robin { ranks.len() } else { 1 });
-                    order.into_iter().map(|index| params[index].clone()).collect()
+                    order.map(|index| params[index].clone()).collect()
                 }
             };
             let mut flat = Flat::new(group, ranks.clone(), params);
@@ -202,10 +197,7 @@ pub fn add(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shards, read
 fn optimizer_order(flat: &Flat, is_round_robin: bool) -> Result<Vec<usize>> {
     let plain: Vec<usize> = (0..flat.params.len()).collect();
     let mut undone = plain.clone();
-    round_robin(plain.len(), flat.ranks.len())
-        .into_iter()
-        .enumerate()
-        .for_each(|(position, index)| undone[index] = position);
+    round_robin(plain.len(), flat.ranks.len()).enumerate().for_each(|(position, index)| undone[index] = position);
     let (configured, other) = if is_round_robin { (undone, plain) } else { (plain, undone) };
     match flat.first_misplaced(&configured).map(|partition| flat.ranks[partition]) {
         // The config is only a path in some files.

@@ -1,12 +1,12 @@
 //! The optimizer's files, one per data-parallel rank: all there, each in its place, and all of one step.
 
 use std::collections::HashMap;
-use std::fmt::Display;
 
 use super::files::{Member, TagFolder};
 use super::model_file::{ModelFile, open_member, unsupported};
 use crate::checkpoint::{Checkpoint, Group, Tensor, Value};
 use crate::error::missing_ranks;
+pub(super) use crate::formats::other_step;
 use crate::formats::{GATHER_HINT, scalar};
 use crate::storage::Place;
 use crate::{Error, Result, parallel};
@@ -214,13 +214,6 @@ impl Shards {
                 .push(format!("ignoring {count} shard files beyond this run's {world} ranks, left by an earlier run"));
         }
     }
-}
-
-pub fn other_step(odd: &Place, odd_step: impl Display, usual: &Place, usual_step: impl Display) -> Error {
-    Error::damaged("the file is from another step")
-        .at(odd)
-        .compare(format_args!("step {usual_step}, as in {}", usual.name()), format_args!("step {odd_step}"))
-        .hint("files of two saves are mixed, as a job that dies while saving over a tag leaves them; use another step")
 }
 
 /// The error for a slot that is not one value per element, such as a block-wise scale of an 8-bit optimizer.

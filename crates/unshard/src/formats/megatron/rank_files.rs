@@ -10,7 +10,7 @@ use super::{Param, Part, RANK_FILES, add_common, describe, groups, rank_optimize
 use crate::checkpoint::{Checkpoint, Value};
 use crate::containers::torch::TorchFile;
 use crate::error::{listing, missing_ranks};
-use crate::formats::{GATHER_HINT, Listing, Reading};
+use crate::formats::{GATHER_HINT, Listing, Reading, other_step};
 use crate::storage::Place;
 use crate::{Error, Result, parallel};
 
@@ -158,10 +158,7 @@ impl Ranks {
         let first = &self.all[0];
         let iteration = |rank: &Rank| rank.saved.get("iteration").to_string();
         if let Some(odd) = self.all.iter().find(|rank| iteration(rank) != iteration(first)) {
-            return Err(Error::damaged("the file is from another step")
-                .at(&odd.file)
-                .compare(format_args!("iteration {}, as in {}", iteration(first), first.folder), iteration(odd))
-                .hint("files of two saves are mixed; use another iteration"));
+            return Err(other_step(&odd.file, iteration(odd), &first.file.parent(), iteration(first)));
         }
         // Each file has the number of the process that saved it, unless one converter wrote them all.
         let savers: BTreeMap<u64, &Rank> =

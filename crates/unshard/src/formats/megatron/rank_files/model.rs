@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use indexmap::IndexMap;
+
 use super::Rank;
 use crate::checkpoint::{Checkpoint, Tensor, Value};
 use crate::formats::megatron::names::{EXPERTS, around_number};
@@ -33,14 +35,14 @@ fn ungrouped(name: String) -> String {
 }
 
 /// The tensors of every virtual stage, and what else their dicts hold.
-pub fn params(saved: &Value) -> Result<(Vec<Param>, Vec<(String, Value)>)> {
+pub fn params(saved: &Value) -> Result<(Vec<Param>, IndexMap<String, Value>)> {
     let virtual_stages = (0..).map(|chunk| saved.get(&format!("model{chunk}"))).take_while(|model| !model.is_none());
     let mut models: Vec<&Value> = virtual_stages.collect();
     if models.is_empty() {
         saved.get("model").require("model", "a dict", Value::as_entries)?;
         models.push(saved.get("model"));
     }
-    let (mut params, mut extra_state) = (Vec::new(), Vec::new());
+    let (mut params, mut extra_state) = (Vec::new(), IndexMap::new());
     for (chunk, model) in models.into_iter().enumerate() {
         let mut flat = Checkpoint::default();
         flatten(&mut flat, "", model);
