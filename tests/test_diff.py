@@ -23,6 +23,7 @@ def compare(tmp_path):
     [
         "deepspeed/zero3-bf16-tied-buffers-w3",
         "deepspeed/moe-zero2-bf16-ep2-w4",
+        "megatron/mcore-dist-gpt2-reshardable",
         "pytorch/dcp-fsdp-tp",
         "pytorch/hf-tied",
         "pytorch/torch-dtypes",
@@ -32,6 +33,13 @@ def compare(tmp_path):
 def test_a_checkpoint_is_identical_to_the_live_model_that_it_was_saved_from(case):
     result = run_json("diff", source_of(case), FIXTURES / case / "expected" / "weights.safetensors")
     assert {tensor["change"] for tensor in result["tensors"]} == {"identical"}
+
+
+@pytest.mark.parametrize("case", ["megatron/mcore-dist-llama-tp2pp2", "deepspeed/trainer-llama-lora-zero3-w2"])
+def test_names_are_mapped_as_for_publishing(case, out):
+    run("convert", source_of(case), out)
+    assert "--to hf" in run("diff", out, source_of(case)).stdout
+    run("diff", source_of(case), out)
 
 
 def test_optimizer_state_is_compared_where_both_have_it(out):
@@ -53,7 +61,7 @@ def test_optimizer_state_is_compared_where_both_have_it(out):
     run("diff", source, out, "--optimizer", status=2)
 
 
-def test_two_steps_of_a_run_show_which_tensors_did_not_change():
+def test_two_steps_of_a_run_differ():
     folder = source_of("deepspeed/zero2-bf16-two-tags-w2")
     first, second = sorted(path for path in folder.iterdir() if path.is_dir())
     text = run("diff", first, second, status=1).stdout

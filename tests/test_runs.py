@@ -31,6 +31,13 @@ def deepspeed(folder, step):
     return saved, next(saved.glob("*rank_1_*")).unlink
 
 
+def megatron(folder, step):
+    shutil.copytree(FIXTURES / "megatron/mcore-dist-gpt2-reshardable/ckpt/iter_0000003", saved := folder / f"iter_{step:07}")
+    torch.save({"iteration": step}, saved / "common.pt")
+    (folder / "latest_checkpointed_iteration.txt").write_text(str(step))
+    return saved, (saved / "__1_0.distcp").unlink
+
+
 def distributed(folder, step):
     dcp.save(weights(), checkpoint_id=(saved := folder / f"step-{step}"))
     return saved, (saved / ".metadata").unlink
@@ -53,7 +60,7 @@ def ours(folder, step, attempt=1):
     return saved, next(path for path in saved.glob("*.json") if not path.name.startswith(".")).unlink
 
 
-@pytest.mark.parametrize("save", [ours, trainer, deepspeed, distributed, lightning, plain])
+@pytest.mark.parametrize("save", [ours, trainer, deepspeed, megatron, distributed, lightning, plain])
 def test_the_newest_is_by_step_and_must_be_complete(tmp_path, save):
     # Written newest first, so that neither names nor times give the order.
     (newest, tear), (middle, _), (oldest, _) = [save(tmp_path, step) for step in reversed(STEPS)]

@@ -1,6 +1,5 @@
 //! `diff`: two checkpoints by logical tensor, whatever their formats and layouts.
 
-use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Mutex;
@@ -9,13 +8,12 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::gap::{Gap, Tolerance};
-use super::{lock, ties};
-use crate::checkpoint::{Checkpoint, Dtype, Naming, Tensor, Value};
+use super::{lock, pairing, ties};
+use crate::checkpoint::Tensor;
 use crate::engine::visit::{Block, Bundle, Pass};
-use crate::ops::options::{ConvertOptions, ReadOptions, Weights};
+use crate::ops::options::{ReadOptions, Weights};
 use crate::ops::summary::SourceInfo;
-use crate::storage::Extent;
-use crate::{Error, ErrorKind, Progress, Result};
+use crate::{Error, Progress, Result};
 
 /// The options of [`diff`].
 #[derive(Clone, Debug, Default)]
@@ -106,13 +104,14 @@ pub fn diff(
         let error = Error::invalid("--atol and --rtol are bounds on a distance").compare("0 or more", bad);
         return Err(error.hint("pass a number such as 1e-6"));
     }
-    let [mut a, mut b] = open_both([a.as_ref(), b.as_ref()], options)?;
+    let [mut a, mut b] = pairing::open_both([a.as_ref(), b.as_ref()], options)?;
+    let is_published = pairing::publish(&mut a, &b, options) || pairing::publish(&mut b, &a, options);
+    let mut notes = Vec::from_iter(is_published.then(|| "the names are those that `convert --to hf` gives".to_owned()));
     ties::restore_head(&mut a, &b);
     ties::restore_head(&mut b, &a);
     let sides = [a, b];
-    let mut notes = Vec::new();
-    let with_optimizer = compares_optimizers(&sides, options, &mut notes)?;
-    let [a, b] = [(0, 1), (1, 0)].map(|(own, other)| tensors(&sides[own], &sides[other], options, with_optimizer));
+    let with_optimizer = pairing::compares_optimizers(&sides, options, &mut notes)?;
+    let [a, b] = [(0, 1), (1, 0)].map(|(own, other)| pairing::tensors(&sides[own], &sides[other], options, with_optimizer));
     let names = a.keys().chain(b.keys().filter(|name| !a.contains_key(*name)));
     let pairs: Vec<_> = names.map(|name| (name, [a.get(name), b.get(name)])).collect();
 
@@ -153,99 +152,6 @@ pub fn diff(
         notes,
         warnings: sides.iter().flat_map(|side| side.warnings.clone()).collect(),
     })
-}
-
-fn open_both(paths: [&Path; 2], options: &DiffOptions) -> Result<[Checkpoint; 2]> {
-    let wants = ConvertOptions { weights: options.weights, optimizer: options.optimizer, ..Default::default() };
-    let open = |path, read: &ReadOptions| crate::ops::convert::open(path, read, &wants);
-    let without_choices = |path, error: Error| {
-        let read = &options.read;
-        let choices = [(None, read.key.clone()), (read.tag.clone(), None), (None, None)];
-        let is_about_choice = matches!(error.kind(), ErrorKind::Invalid | ErrorKind::NotFound);
-        let opened = choices.into_iter().filter(|_| is_about_choice).find_map(|(tag, key)| {
-            let lost_tag = tag != read.tag;
-            let checkpoint = open(path, &ReadOptions { tag, key, ..read.clone() }).ok()?;
-            // A run that lacks the tag must not stand in with another step.
-            let is_run = checkpoint.origin.format == crate::formats::deepspeed::FORMAT
-                && checkpoint.origin.place.as_ref().is_some_and(|place| place.path() != path);
-            (!(lost_tag && is_run)).then_some(checkpoint)
-        });
-        opened.ok_or(error)
-    };
-    match paths.map(|path| open(path, &options.read)) {
-        [Ok(a), Ok(b)] => Ok([a, b]),
-        [Ok(a), Err(error)] => Ok([a, without_choices(paths[1], error)?]),
-        [Err(error), Ok(b)] => Ok([without_choices(paths[0], error)?, b]),
-        [Err(error), Err(_)] => Err(error),
-    }
-}
-
-fn compares_optimizers(sides: &[Checkpoint; 2], options: &DiffOptions, notes: &mut Vec<String>) -> Result<bool> {
-    let is_numbered = |side: &Checkpoint| side.optimizer.as_ref().is_some_and(|o| o.naming == Naming::Numbered);
-    let has_some = |side: &Checkpoint| side.optimizer.is_some() || side.optimizer_withheld.is_some();
-    let obstacle = |side: &Checkpoint| {
-        let error = match &side.optimizer_withheld {
-            Some(error) => error.clone(),
-            None if !has_some(side) => Error::not_found("it has no optimizer state").hint("leave out --optimizer"),
-            None if is_numbered(side) && !sides.iter().all(is_numbered) => {
-                Error::ambiguous("its optimizer state is only numbered").hint("leave out --optimizer")
-            }
-            None => return None,
-        };
-        Some(error.at(SourceInfo::of(side).path))
-    };
-    match (sides.iter().find_map(obstacle), options.optimizer) {
-        (_, Some(false)) => Ok(false),
-        (None, _) => Ok(true),
-        (Some(error), Some(true)) => Err(error),
-        (Some(error), None) if sides.iter().all(has_some) && super::finding::is_damage(&error) => {
-            Err(error.hint("compare the weights alone, with --no-optimizer"))
-        }
-        (Some(error), None) => {
-            let note = format!("optimizer state was not compared: {}", error.summary());
-            notes.extend(sides.iter().any(has_some).then_some(note));
-            Ok(false)
-        }
-    }
-}
-
-/// What `own` brings to the comparison with `other`.
-fn tensors(own: &Checkpoint, other: &Checkpoint, options: &DiffOptions, with_slots: bool) -> IndexMap<String, Tensor> {
-    // Formats differ in which names of a tie they keep, so a tie needs only one of them on the other side.
-    let owners = own.weights.iter().map(|(name, weight)| (name, weight.tied_to.as_ref().unwrap_or(name)));
-    let shared: HashSet<&String> =
-        owners.clone().filter(|(name, _)| other.weights.contains_key(*name)).map(|(_, owner)| owner).collect();
-    let mut tensors = IndexMap::new();
-    for (name, owner) in owners.filter(|(name, owner)| other.weights.contains_key(*name) || !shared.contains(owner)) {
-        let weight = own.weights.get(owner).unwrap_or(&own.weights[name]);
-        let tensor = if options.weights == Some(Weights::Stored) { &weight.stored } else { weight.best() };
-        tensors.insert(name.clone(), tensor.clone());
-    }
-    for (name, slots) in own.optimizer.iter().filter(|_| with_slots).flat_map(|optimizer| &optimizer.state) {
-        tensors.extend(slots.iter().filter_map(|(slot, value)| Some((format!("{name}.{slot}"), as_tensor(value)?))));
-    }
-    // Frameworks keep a step counter in different places, and some keep none for each parameter.
-    for (name, slots) in own.optimizer.iter().filter(|_| with_slots).flat_map(|optimizer| &optimizer.state) {
-        let theirs = other.optimizer.as_ref().and_then(|optimizer| optimizer.state.get(name));
-        if slots.contains_key("step") && theirs.is_some_and(|slots| !slots.contains_key("step")) {
-            tensors.swap_remove(&format!("{name}.step"));
-        }
-    }
-    tensors
-}
-
-/// A slot as a tensor. A counter is a number in one framework and a tensor in the next, so all become fp64.
-fn as_tensor(slot: &Value) -> Option<Tensor> {
-    if let Some(tensor) = slot.as_tensor().filter(|tensor| !tensor.shape().is_empty()) {
-        return Some(tensor.clone());
-    }
-    match crate::formats::scalar(slot) {
-        Ok(Some(number)) => {
-            Tensor::stored("", Extent::in_memory("", number.to_le_bytes().into()), Dtype::F64, &[]).ok()
-        }
-        // If it cannot be read, the comparison says why.
-        _ => slot.as_tensor().cloned(),
-    }
 }
 
 fn describe(name: &str, pair: [Option<&Tensor>; 2], gap: Option<Gap>, options: &DiffOptions) -> TensorDiff {

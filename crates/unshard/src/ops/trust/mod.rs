@@ -2,12 +2,14 @@
 
 mod checks;
 mod diff;
+mod examination;
 mod files;
 mod finding;
 mod folder;
 mod gap;
 mod numbers;
 mod page;
+mod pairing;
 mod run;
 mod statistics;
 mod steps;

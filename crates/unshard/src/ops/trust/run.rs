@@ -8,7 +8,8 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::folder;
-use super::verify::{Depth, Examination, Verification};
+use super::examination::{Depth, Examination};
+use super::verify::Verification;
 use crate::formats::unshard::{self, SaveId};
 use crate::formats::{dcp, deepspeed, hf};
 use crate::ops::options::ReadOptions;

@@ -4,6 +4,7 @@ use super::gap::{Gap, Tolerance};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::containers::json;
 use crate::engine;
+use crate::formats::megatron;
 
 const SAMPLE: u64 = 4096;
 
@@ -14,7 +15,7 @@ fn are_comparable([(_, a), (_, b)]: &Tie) -> bool {
 }
 
 const EMBEDDING: &[&str] = &["embed_tokens.weight", "wte.weight", "word_embeddings.weight"];
-const HEAD: &[&str] = &["lm_head.weight"];
+const HEAD: &[&str] = &["lm_head.weight", "output_layer.weight"];
 
 fn config_ties(checkpoint: &Checkpoint) -> bool {
     let config = checkpoint.origin.side_folder.as_ref().and_then(|folder| json::read(&folder.join("config.json")).ok());
@@ -34,9 +35,10 @@ pub fn by_config(checkpoint: &Checkpoint) -> Option<Tie<'_>> {
         .filter(|tie| are_comparable(tie) && config_ties(checkpoint))
 }
 
-/// Gives `checkpoint` the head that `other` has, if transformers left it out because the config ties it.
+/// Gives `checkpoint` the head that `other` has, if it was left out for being tied, as Megatron always does.
 pub fn restore_head(checkpoint: &mut Checkpoint, other: &Checkpoint) {
-    let head = only(other, HEAD).filter(|(head, _)| !checkpoint.weights.contains_key(*head) && config_ties(checkpoint));
+    let is_tied = || checkpoint.origin.format == megatron::FORMAT || config_ties(checkpoint);
+    let head = only(other, HEAD).filter(|(head, _)| !checkpoint.weights.contains_key(*head) && is_tied());
     if let Some(((head, _), (embedding, _))) = head.zip(only(checkpoint, EMBEDDING)) {
         checkpoint.tie(head, &embedding.clone());
     }
