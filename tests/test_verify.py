@@ -207,6 +207,21 @@ def test_masks_may_hold_infinities_but_not_nan(tmp_path):
     assert [tensors for _, _, tensors in places(tmp_path)] == [[name] for name in spoilt]
 
 
+@pytest.mark.parametrize(
+    ("case", "name", "old", "new"),
+    [
+        ("pytorch/dcp-fsdp2", ".metadata", b"float32", b"floau32"),
+        ("pytorch/dcp-llama-tied", ".metadata", b"float32", b"floau32"),
+        ("pytorch/hf-single", "model.safetensors", b'"F32"', b'"G32"'),
+        ("megatron/msamp-seed-rank0-dp1", "latest_checkpointed_iteration.txt", b"3", b"7"),
+    ],
+)
+def test_a_changed_name_is_damage_and_not_something_new(copy_of, case, name, old, new):
+    file = copy_of(case) / name
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    assert len(findings(file.parent)) == 1
+
+
 def test_what_cannot_be_checked_is_not_called_damage(tmp_path):
     run("verify", tmp_path / "absent", status=2)
     run("verify", tmp_path, status=2)

@@ -71,6 +71,7 @@ pub struct Checks {
     /// Tensors whose values mean nothing to us, so that only their checksums count.
     pub others: Vec<(String, Tensor)>,
     pub unreadable: Vec<String>,
+    pub has_unknown_dtype: bool,
     pub has_scaled_copies: bool,
     compared: HashSet<[usize; 2]>,
 }
@@ -123,7 +124,10 @@ impl Checks {
 
     fn add(&mut self, name: &str, rule: Rule, tensors: &[&Tensor]) {
         match tensors.iter().find_map(|tensor| tensor.opaque_kind()) {
-            Some(kind) => self.unreadable.push(format!("`{name}` ({kind})")),
+            Some(kind) => {
+                self.has_unknown_dtype |= kind.ends_with("unknown dtype");
+                self.unreadable.push(format!("`{name}` ({kind})"));
+            }
             None => {
                 let tensors = tensors.iter().copied().cloned().collect();
                 self.all.push(Check { name: name.to_owned(), rule, tensors, alias: None });

@@ -5,7 +5,7 @@ use std::path::Path;
 use indexmap::IndexSet;
 
 use super::finding::{Finding, is_damage};
-use super::folder;
+use super::{files, folder};
 use super::verify::Verification;
 use crate::checkpoint::Checkpoint;
 use crate::formats::{Reading, deepspeed};
@@ -70,7 +70,7 @@ impl Examination {
             _ => folder::files_in(&save, 2, &mut files)?,
         }
         // A pointer that leads nowhere, or what a save leaves before it gets to the weights.
-        let is_remnant = error.place().is_some_and(|place| place != source.to_string())
+        let is_remnant = source.join("latest_checkpointed_iteration.txt").is_file() || error.place().is_some_and(|place| place != source.to_string())
             || source.is_folder()
                 && files.iter().any(|file| file.parent() == *source && folder::is_companion(&file.name()));
         if is_damage(&error) || error.kind() == ErrorKind::NotFound && is_remnant {
@@ -82,6 +82,8 @@ impl Examination {
         } else if error.kind() == ErrorKind::NotFound && source.is_folder() {
             return Err(error);
         } else {
+            let is_dtype = error.cause().contains("unknown dtype");
+            self.result.findings.extend(is_dtype.then(|| files::misspelt_dtype(&files)).flatten().as_ref().map(Finding::of));
             self.obstacle = Some(error);
         }
         self.files.extend(files);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::IgnoredAny;
 
 use super::finding::{is_damage, rank_of};
-use crate::checkpoint::Entry;
+use crate::checkpoint::{Dtype, Entry};
 use crate::containers::pickle::Stream;
 use crate::containers::torch::{self, TorchFile};
 use crate::containers::{Container, json, safetensors, sniff};
@@ -30,6 +30,23 @@ pub struct Files<'a> {
     pub covered: &'a Covered,
     /// Those that a reader has parsed already.
     pub parsed: HashSet<&'a Place>,
+}
+
+/// DCP's metadata has no checksum, and a changed bit in a dtype's name looks like a dtype that we do not know.
+/// Each item names its dtype again, so the metadata is at fault if no item has an unknown one.
+pub fn misspelt_dtype(files: &[Place]) -> Option<Error> {
+    let data_files = files.iter().filter(|file| file.name().ends_with(".distcp"));
+    let folder = data_files.clone().next()?.parent();
+    let items = PickledItems::of_folder(&folder).ok()?;
+    for file in data_files.filter(|file| file.parent() == folder) {
+        for item in items.in_file(file).ok()? {
+            let value = TorchFile::open(item.ok()?).ok()?.value().ok()?;
+            if value.as_tensor().is_some_and(|tensor| tensor.dtype() == Dtype::Unknown) {
+                return None;
+            }
+        }
+    }
+    Some(Error::damaged("the metadata is corrupt: it names a dtype that no stored tensor has").at(folder.join(".metadata")))
 }
 
 impl Files<'_> {

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::checks::{Check, Checks};
 use super::examination::{Depth, Examination};
-use super::files::{Covered, Files};
+use super::files::{self, Covered, Files};
 use super::finding::{Finding, FindingKind};
 use super::values::Tally;
 use super::{lock, steps};
@@ -81,6 +81,9 @@ impl Examination {
         if let Some(checkpoint) = checkpoint.as_ref().filter(|_| self.reads_on()) {
             steps::files_of_other_steps(checkpoint)?.iter().for_each(|error| self.note(error));
             let checks = Checks::of(checkpoint, self.beside.as_ref());
+            if checks.has_unknown_dtype {
+                files::misspelt_dtype(&checkpoint.origin.files).iter().for_each(|error| self.note(error));
+            }
             self.read_values(&checks, &pass, report, observe)?;
             if self.reads_on() {
                 covered = self.trace_checksums(&checks, &pass, report)?;
