@@ -212,7 +212,7 @@ def test_masks_may_hold_infinities_but_not_nan(tmp_path):
     [
         ("pytorch/dcp-fsdp2", ".metadata", b"float32", b"floau32"),
         ("pytorch/dcp-llama-tied", ".metadata", b"float32", b"floau32"),
-        ("pytorch/hf-single", "model.safetensors", b'"F32"', b'"G32"'),
+        ("pytorch/hf-single", "model.safetensors", b'6","shape', b'7","shape'),
         ("megatron/msamp-seed-rank0-dp1", "latest_checkpointed_iteration.txt", b"3", b"7"),
     ],
 )
@@ -220,6 +220,12 @@ def test_a_changed_name_is_damage_and_not_something_new(copy_of, case, name, old
     file = copy_of(case) / name
     file.write_bytes(file.read_bytes().replace(old, new, 1))
     assert len(findings(file.parent)) == 1
+
+
+def test_swapped_shards_of_a_model_contradict_its_index(copy_of):
+    shards = sorted(copy_of("pytorch/hf-sharded").glob("*.safetensors"))
+    swap_files(*shards)
+    assert [found["file"] for found in findings(shards[0].parent, "--quick")] == list(map(str, shards))
 
 
 def test_what_cannot_be_checked_is_not_called_damage(tmp_path):

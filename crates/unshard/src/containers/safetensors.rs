@@ -103,7 +103,8 @@ fn describe(name: &str, bytes: Extent, description: &Description) -> Result<Tens
         }
         // New dtypes are small floats with their layout in the name, packed ones, or complex. Another name is a flaw.
         (None, _) if !description.dtype.contains(['_', 'C']) && bytes.len >= checked_count(&description.shape)? => {
-            return Err(Error::damaged("there is no such dtype").compare("one such as F32 or BF16", format_args!("`{:.40}`", description.dtype)));
+            return Err(Error::damaged("there is no such dtype")
+                .compare("one such as F32 or BF16", format_args!("`{:.40}`", description.dtype)));
         }
         (None | Some(Dtype::F4Pair), _) => {
             return Tensor::opaque(Dtype::Unknown, &shape, &format!("a tensor of dtype {}", description.dtype));

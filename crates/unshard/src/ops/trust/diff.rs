@@ -111,7 +111,8 @@ pub fn diff(
     ties::restore_head(&mut b, &a);
     let sides = [a, b];
     let with_optimizer = pairing::compares_optimizers(&sides, options, &mut notes)?;
-    let [a, b] = [(0, 1), (1, 0)].map(|(own, other)| pairing::tensors(&sides[own], &sides[other], options, with_optimizer));
+    let [a, b] =
+        [(0, 1), (1, 0)].map(|(own, other)| pairing::tensors(&sides[own], &sides[other], options, with_optimizer));
     let names = a.keys().chain(b.keys().filter(|name| !a.contains_key(*name)));
     let pairs: Vec<_> = names.map(|name| (name, [a.get(name), b.get(name)])).collect();
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use indexmap::IndexSet;
 
 use super::finding::{Finding, is_damage};
-use super::{files, folder};
 use super::verify::Verification;
+use super::{files, folder, misplaced};
 use crate::checkpoint::Checkpoint;
 use crate::formats::{Reading, deepspeed};
 use crate::ops::options::ReadOptions;
@@ -70,7 +70,8 @@ impl Examination {
             _ => folder::files_in(&save, 2, &mut files)?,
         }
         // A pointer that leads nowhere, or what a save leaves before it gets to the weights.
-        let is_remnant = source.join("latest_checkpointed_iteration.txt").is_file() || error.place().is_some_and(|place| place != source.to_string())
+        let is_remnant = source.join("latest_checkpointed_iteration.txt").is_file()
+            || error.place().is_some_and(|place| place != source.to_string())
             || source.is_folder()
                 && files.iter().any(|file| file.parent() == *source && folder::is_companion(&file.name()));
         if is_damage(&error) || error.kind() == ErrorKind::NotFound && is_remnant {
@@ -83,7 +84,9 @@ impl Examination {
             return Err(error);
         } else {
             let is_dtype = error.cause().contains("unknown dtype");
-            self.result.findings.extend(is_dtype.then(|| files::misspelt_dtype(&files)).flatten().as_ref().map(Finding::of));
+            self.result
+                .findings
+                .extend(is_dtype.then(|| files::misspelt_dtype(&files)).flatten().as_ref().map(Finding::of));
             self.obstacle = Some(error);
         }
         self.files.extend(files);
@@ -107,6 +110,7 @@ impl Examination {
             self.files.extend(files);
         }
         checkpoint.undecided.iter().for_each(|error| self.note(error));
+        misplaced::shards_out_of_place(checkpoint).iter().for_each(|error| self.note(error));
         self.files.extend(origin.files.iter().cloned());
         let own = origin.place.iter().filter(|place| place.is_folder());
         let trainers = origin.side_folder.iter().filter(|side| own.clone().count() > 0 && folder::is_trainers(side));

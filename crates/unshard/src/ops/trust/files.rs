@@ -46,7 +46,10 @@ pub fn misspelt_dtype(files: &[Place]) -> Option<Error> {
             }
         }
     }
-    Some(Error::damaged("the metadata is corrupt: it names a dtype that no stored tensor has").at(folder.join(".metadata")))
+    Some(
+        Error::damaged("the metadata is corrupt: it names a dtype that no stored tensor has")
+            .at(folder.join(".metadata")),
+    )
 }
 
 impl Files<'_> {

@@ -51,7 +51,8 @@ pub fn publish(own: &mut Checkpoint, other: &Checkpoint, options: &DiffOptions) 
         weight.stored = master.unwrap_or_else(|| weight.stored.clone());
     }
     let configs: Vec<_> = own.origin.side_folder.iter().chain(&other.origin.side_folder).cloned().collect();
-    let is_better = hf::model_folder(&mut published, None, &configs, u64::MAX).is_ok() && shared(&published) > shared(own);
+    let is_better =
+        hf::model_folder(&mut published, None, &configs, u64::MAX).is_ok() && shared(&published) > shared(own);
     if is_better {
         *own = published;
     }
@@ -88,7 +89,12 @@ pub fn compares_optimizers(sides: &[Checkpoint; 2], options: &DiffOptions, notes
 }
 
 /// What `own` brings to the comparison with `other`.
-pub fn tensors(own: &Checkpoint, other: &Checkpoint, options: &DiffOptions, with_slots: bool) -> IndexMap<String, Tensor> {
+pub fn tensors(
+    own: &Checkpoint,
+    other: &Checkpoint,
+    options: &DiffOptions,
+    with_slots: bool,
+) -> IndexMap<String, Tensor> {
     // Formats differ in which names of a tie they keep, so a tie needs only one of them on the other side.
     let owners = own.weights.iter().map(|(name, weight)| (name, weight.tied_to.as_ref().unwrap_or(name)));
     let shared: HashSet<&String> =
@@ -125,4 +131,3 @@ fn as_tensor(slot: &Value) -> Option<Tensor> {
         _ => slot.as_tensor().cloned(),
     }
 }
-

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::folder;
 use super::examination::{Depth, Examination};
+use super::folder;
 use super::verify::Verification;
 use crate::formats::unshard::{self, SaveId};
 use crate::formats::{dcp, deepspeed, hf};

@@ -17,7 +17,7 @@ use super::examination::{Depth, Examination};
 use super::files::{self, Covered, Files};
 use super::finding::{Finding, FindingKind};
 use super::values::Tally;
-use super::{lock, steps};
+use super::{lock, misplaced};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::engine::visit::{self, Block, Bundle, Pass, Report};
 use crate::error::listing;
@@ -79,7 +79,7 @@ impl Examination {
         let (pass, checkpoint) = (Pass::default(), self.checkpoint.take());
         let mut covered = Covered::new();
         if let Some(checkpoint) = checkpoint.as_ref().filter(|_| self.reads_on()) {
-            steps::files_of_other_steps(checkpoint)?.iter().for_each(|error| self.note(error));
+            misplaced::files_of_other_steps(checkpoint)?.iter().for_each(|error| self.note(error));
             let checks = Checks::of(checkpoint, self.beside.as_ref());
             if checks.has_unknown_dtype {
                 files::misspelt_dtype(&checkpoint.origin.files).iter().for_each(|error| self.note(error));

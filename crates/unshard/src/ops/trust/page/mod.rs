@@ -10,9 +10,9 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::checks::{Check, Rule};
+use super::examination::{Depth, Examination};
 use super::finding::rank_of;
 use super::statistics::{Shown, Statistics};
-use super::examination::{Depth, Examination};
 use super::verify::Verification;
 use super::{folder, lock};
 use crate::checkpoint::{Checkpoint, FileLayout, Tensor};

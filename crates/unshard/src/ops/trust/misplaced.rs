@@ -1,14 +1,16 @@
-//! A file of another save, told by the optimizer's step counters. DCP records no step, but it spreads each
-//! parameter's counter over the ranks' files.
+//! Files that a reader can use, though they are of another save or under another's name.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 
 use super::values::files_of;
 use crate::checkpoint::Checkpoint;
+use crate::containers::json;
 use crate::formats::scalar;
 use crate::{Error, Result, parallel};
 
-/// The files whose counters all agree with each other and not with those of the other files. A parameter that got
+/// DCP records no step, but it spreads each parameter's step counter over the ranks' files. These are
+/// the files whose counters all agree with each other and not with those of the other files. A parameter that got
 /// no gradient for a while has a lower count by right, so one layer's counters are no evidence.
 pub fn files_of_other_steps(checkpoint: &Checkpoint) -> Result<Vec<Error>> {
     let state = checkpoint.optimizer.iter().flat_map(|optimizer| &optimizer.state);
@@ -43,4 +45,20 @@ pub fn files_of_other_steps(checkpoint: &Checkpoint) -> Result<Vec<Error>> {
             .hint("files of two saves are mixed, as a job that dies while saving over a folder leaves them")
     };
     Ok(odd.map(error).collect())
+}
+
+/// The shards of a Hugging Face model that hold what its index puts in another.
+pub fn shards_out_of_place(checkpoint: &Checkpoint) -> Vec<Error> {
+    let index = checkpoint.origin.files.iter().find(|file| file.name().ends_with(".index.json"));
+    let index = index.and_then(|index| json::read(index).ok()).unwrap_or_default();
+    let mut errors = BTreeMap::new();
+    for (name, listed) in index.get("weight_map").named() {
+        let weight = checkpoint.weights.get(name).filter(|weight| weight.tied_to.is_none() && weight.stored.count() > 0);
+        let file = weight.and_then(|weight| files_of(&weight.stored, 0, 0).pop());
+        if let Some(file) = file.filter(|file| !Path::new(file).ends_with(listed.to_string())) {
+            let error = Error::damaged(format_args!("it holds `{name}`, which the index puts in {listed}")).at(&file);
+            errors.entry(file).or_insert(error.hint("shards were swapped or renamed; download or copy them again"));
+        }
+    }
+    errors.into_values().collect()
 }
