@@ -53,7 +53,8 @@ pub fn shards_out_of_place(checkpoint: &Checkpoint) -> Vec<Error> {
     let index = index.and_then(|index| json::read(index).ok()).unwrap_or_default();
     let mut errors = BTreeMap::new();
     for (name, listed) in index.get("weight_map").named() {
-        let weight = checkpoint.weights.get(name).filter(|weight| weight.tied_to.is_none() && weight.stored.count() > 0);
+        let weight =
+            checkpoint.weights.get(name).filter(|weight| weight.tied_to.is_none() && weight.stored.count() > 0);
         let file = weight.and_then(|weight| files_of(&weight.stored, 0, 0).pop());
         if let Some(file) = file.filter(|file| !Path::new(file).ends_with(listed.to_string())) {
             let error = Error::damaged(format_args!("it holds `{name}`, which the index puts in {listed}")).at(&file);

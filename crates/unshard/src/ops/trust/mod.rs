@@ -22,9 +22,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use diff::{Change, Diff, DiffOptions, TensorDiff, diff};
 pub use finding::{Finding, FindingKind};
+pub(super) use misplaced::files_of_other_steps;
 pub use page::inspect_html;
 pub use run::{Latest, LatestOptions, ListedCheckpoint, Listing, latest, list};
-pub(super) use misplaced::files_of_other_steps;
 pub use verify::{Verification, VerifyOptions, verify};
 pub(super) use watch::NanWatch;
 
