@@ -55,7 +55,9 @@ def swap(rng, file, _case):
 def foreign(rng, file, case):
     """The file of that name from another step, where the fixture has one, or else from another run."""
     namesakes = [
-        path for path in sorted(case.parent.glob(f"*/ckpt/**/{file.name}")) if path.is_file() and path.read_bytes() != file.read_bytes()
+        path
+        for path in sorted(case.parent.glob(f"*/ckpt/**/{file.name}"))
+        if path.is_file() and path.read_bytes() != file.read_bytes()
     ]
     own = [path for path in namesakes if path.is_relative_to(case)]
     return {file: rng.choice(own or namesakes or [file]).read_bytes()}

@@ -32,7 +32,9 @@ def deepspeed(folder, step):
 
 
 def megatron(folder, step):
-    shutil.copytree(FIXTURES / "megatron/mcore-dist-gpt2-reshardable/ckpt/iter_0000003", saved := folder / f"iter_{step:07}")
+    shutil.copytree(
+        FIXTURES / "megatron/mcore-dist-gpt2-reshardable/ckpt/iter_0000003", saved := folder / f"iter_{step:07}"
+    )
     torch.save({"iteration": step}, saved / "common.pt")
     (folder / "latest_checkpointed_iteration.txt").write_text(str(step))
     return saved, (saved / "__1_0.distcp").unlink
