@@ -1,5 +1,6 @@
 """Every fixture with optimizer state goes through each target that training resumes from, and comes back exact."""
 
+import numpy as np
 import pytest
 import torch
 from resume.inert import load_inert
@@ -102,6 +103,8 @@ def assert_holds(found, wanted, path):
     assert type(found) is type(wanted), path
     if isinstance(wanted, torch.Tensor):
         assert_same({path: found}, {path: wanted})
+    elif isinstance(wanted, np.ndarray):
+        assert np.array_equal(found, wanted), path
     elif isinstance(wanted, dict):
         for key, value in wanted.items():
             assert_holds(found[key], value, f"{path}.{key}")

@@ -24,7 +24,7 @@ def stand_in(module, name):
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module, name):
-        if module.split(".")[0] in ("torch", "collections", "_codecs", "builtins", "__builtin__"):
+        if module.split(".")[0] in ("torch", "numpy", "collections", "_codecs", "builtins", "__builtin__"):
             return super().find_class(module, name)
         return stand_in(module, name)
 

@@ -13,7 +13,7 @@ use super::deliver::Order;
 use super::options::{ConvertOptions, Precision, ReadOptions, Target, Weights};
 use super::summary::{self, SourceInfo, Summary, WrittenFile};
 use super::{base, names};
-use crate::checkpoint::{Checkpoint, FileLayout};
+use crate::checkpoint::{Checkpoint, FileLayout, Weight};
 use crate::engine::Progress;
 use crate::error::listing;
 use crate::formats::deepspeed::write::Form;
@@ -54,6 +54,13 @@ pub fn convert_with_progress(
         draft.note(format_args!("{} tensors come from the base", base::fill(&mut checkpoint, base)?));
     }
     names::select(&mut checkpoint, options)?;
+    let is_8_bit = |weight: &Weight| weight.best().dtype().is_float() && !weight.best().dtype().is_wide_float();
+    if options.dtype.dtype().is_some() && checkpoint.weights.values().any(is_8_bit) {
+        draft.warn(
+            "8-bit weights were widened without applying any scales that the model keeps beside them, and those \
+             scales were cast too",
+        );
+    }
     if target.is_resumable() {
         resume::prepare(&mut checkpoint, options, &mut draft)?;
     } else {
@@ -72,6 +79,9 @@ pub(super) fn open(source: &Path, read: &ReadOptions, options: &ConvertOptions) 
         ..Reading::default()
     };
     let mut checkpoint = super::open(source, read, wants)?;
+    if let Some(mixed) = super::trust::files_of_other_steps(&checkpoint)?.pop() {
+        return Err(mixed);
+    }
     let problem = checkpoint.undecided.take().or(checkpoint.masters_withheld.take().filter(|_| !wants_stored));
     problem.map_or(Ok(checkpoint), |error| Err(error.at(source.display())))
 }

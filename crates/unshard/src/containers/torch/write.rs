@@ -46,7 +46,7 @@ pub fn append(file: &mut FileLayout, label: &str, value: &Value) -> Result<Range
     label_tensors(value, label, &mut labels);
 
     let base = file.len().next_multiple_of(DATA_ALIGNMENT);
-    file.push_bytes(&vec![0; (base - file.len()) as usize]);
+    file.push_zeros(base - file.len());
     let mut zip = Zip { file, base, members: Vec::new() };
     zip.add_bytes("data.pkl", &pickled);
     zip.add_bytes("byteorder", b"little");

@@ -1,8 +1,10 @@
 //! Parameter groups, which every loader matches with the live optimizer's by position.
 
+use std::collections::HashMap;
+
 use crate::checkpoint::{Checkpoint, Group, Naming, Optimizer, Value};
 use crate::error::listing;
-use crate::formats::no_names;
+use crate::formats::{hf, no_names};
 use crate::{Error, Result};
 
 /// The attributes of torch's schedulers that have one item for each group.
@@ -69,6 +71,9 @@ fn regrouped(value: &Value, sources: &[usize], before: usize) -> Value {
 
 /// PEFT stores an adapter's weights without the adapter's name, which the live model and its optimizer have.
 pub fn restore_adapter_names(checkpoint: &mut Checkpoint) -> Result<()> {
+    if !hf::is_adapter(checkpoint) {
+        return Ok(());
+    }
     let groups = checkpoint.optimizer.iter().filter(|optimizer| optimizer.naming != Naming::Numbered);
     let params = groups.flat_map(|optimizer| &optimizer.groups).flat_map(|group| &group.params);
     let stored_name = |live: &String| {
@@ -80,7 +85,7 @@ pub fn restore_adapter_names(checkpoint: &mut Checkpoint) -> Result<()> {
         let stored = (1..parts.len()).rev().map(without).find(|name| checkpoint.weights.contains_key(name))?;
         Some((stored, live.clone()))
     };
-    let live_names: std::collections::HashMap<String, String> =
+    let live_names: HashMap<String, String> =
         params.filter(|name| !checkpoint.weights.contains_key(*name)).filter_map(stored_name).collect();
     checkpoint.rename(|name| Some(live_names.get(name).map_or(name, |live| live).to_owned()))
 }

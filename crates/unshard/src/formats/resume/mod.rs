@@ -16,6 +16,9 @@ use crate::checkpoint::{Checkpoint, Value};
 use crate::containers::pickle::restrict::restrict;
 use crate::containers::torch;
 
+/// Beyond any real job. Each rank has files of its own, so a wrong number must not plan billions.
+pub const MOST_RANKS: u64 = 65_536;
+
 /// An output in the making, with what the user must be told of it.
 #[derive(Default)]
 pub struct Draft {

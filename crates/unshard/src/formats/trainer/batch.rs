@@ -46,7 +46,7 @@ pub fn warn_of_data_position(checkpoint: &Checkpoint, world: Option<u64>, draft:
         (Some(batch), None) => format!("it was {batch}, and --world lists the settings that keep it"),
         (Some(batch), Some(world)) => match &pairs(batch, world)[..] {
             [] => format!(
-                "it was {batch}, and with a world size of {world} there are no settings that keep it (none divide it)"
+                "it was {batch}, and of the micro-batch and accumulation pairs that keep it with a world size of {world} there are none"
             ),
             pairs => {
                 let pairs: Vec<_> = pairs.iter().map(|(micro, steps)| format!("{micro} x {steps}")).collect();

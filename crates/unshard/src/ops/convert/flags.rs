@@ -1,10 +1,8 @@
 //! Options that only some targets take. One that would do nothing is refused, as it shows a wrong expectation.
 
 use super::super::options::{ConvertOptions, Precision, Target, Weights};
+use crate::formats::resume::MOST_RANKS;
 use crate::{Error, Result};
-
-/// Beyond any real job. Each rank has files of its own, so a slip of the finger must not plan billions.
-const MOST_RANKS: u64 = 65_536;
 
 pub fn check(options: &ConvertOptions, target: Target) -> Result<()> {
     use Target::*;

@@ -1,5 +1,6 @@
 //! The targets that training goes on from. They get the whole state: masters, optimizer, and each rank's own.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::super::options::{ConvertOptions, Precision, ReadOptions, Target, TrainerLayout, Weights};
@@ -52,7 +53,7 @@ pub fn prepare(checkpoint: &mut Checkpoint, options: &ConvertOptions, draft: &mu
     draft.notes.extend(summary::naming_note(checkpoint));
     let Checkpoint { weights, optimizer, .. } = checkpoint;
     let params = optimizer.iter().flat_map(|optimizer| optimizer.state.keys());
-    let trained: std::collections::HashSet<&String> = params.collect();
+    let trained: HashSet<&String> = params.collect();
     let is_numbered = !trained.is_empty() && !trained.iter().any(|name| weights.contains_key(*name));
     for (name, weight) in weights.iter_mut() {
         match (options.weights, &weight.master) {
@@ -177,7 +178,10 @@ pub fn torch_native(
     let weights = std::mem::take(&mut draft.output.layout);
     trainer::add_files(checkpoint, side, options.world, false, draft)?;
     draft.output.layout.extend(weights);
-    let is_held = |key: &&String| arrangement != Arrangement::Plain && resume::is_module_state(key);
+    let is_held = |key: &&String| {
+        let is_torch_scheduler = *key == "lr_scheduler" && !checkpoint.state[*key].get("last_epoch").is_none();
+        is_torch_scheduler || arrangement != Arrangement::Plain && resume::is_module_state(key)
+    };
     draft.output.dropped.extend(checkpoint.state.keys().filter(|key| !is_held(key)).cloned());
     for (rank, state) in &checkpoint.rank_state {
         draft.output.dropped.extend(state.keys().map(|key| format!("rank {rank}'s {key}")));

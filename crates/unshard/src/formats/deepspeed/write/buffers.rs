@@ -1,14 +1,11 @@
 //! A group as DeepSpeed's optimizer sees it: flat buffers of masters and of each slot, and one value of each counter.
 
-use std::io;
-
 use indexmap::IndexMap;
 
 use super::settings::Settings;
 use crate::checkpoint::{Checkpoint, Dtype, Group, Slots, Tensor, Value, Weight};
 use crate::formats::resume::adam;
 use crate::formats::scalar;
-use crate::storage::{Bytes, Extent};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -69,7 +66,7 @@ impl<'a> FlatGroup<'a> {
             let values = columns.iter().map(|slot| (slot.as_str(), state(name).map(|slots| &slots[*slot])));
             let column = |((slot, value), &dtype): ((&str, Option<&Value>), &Dtype)| {
                 let (shape, count) = (weight.stored.shape(), weight.stored.count());
-                let Some(value) = value else { return zeros(dtype, count) };
+                let Some(value) = value else { return Tensor::zeros(dtype, &[count]) };
                 let fits = |tensor: &&Tensor| tensor.shape() == shape && tensor.cast(dtype).dtype() == dtype;
                 let tensor = value.as_tensor().filter(fits).ok_or_else(|| {
                     cannot_hold(name, &format!("its {slot} is not one value for each element"))
@@ -159,25 +156,11 @@ fn cannot_hold(name: &str, why: &str) -> Error {
         .hint("keep the state by parameter with --to dcp or --to unshard, or start a new optimizer from --to hf")
 }
 
-struct Zeros;
-
-impl Bytes for Zeros {
-    fn read_at(&self, buffer: &mut [u8], _: u64) -> io::Result<()> {
-        buffer.fill(0);
-        Ok(())
-    }
-}
-
-/// Padding, and the state of a parameter that has none yet.
-pub fn zeros(dtype: Dtype, count: u64) -> Result<Tensor> {
-    Tensor::stored("zeros", Extent::whole("zeros", Zeros, count * dtype.size() as u64), dtype, &[count])
-}
-
 /// Joins flat tensors, each followed by its number of zeros.
 pub fn padded(parts: impl IntoIterator<Item = (Tensor, u64)>) -> Result<Tensor> {
     let mut joined = Vec::new();
     for (tensor, padding) in parts {
-        let padding = (padding > 0).then(|| zeros(tensor.dtype(), padding)).transpose()?;
+        let padding = (padding > 0).then(|| Tensor::zeros(tensor.dtype(), &[padding])).transpose()?;
         joined.extend([tensor].into_iter().chain(padding));
     }
     Tensor::concat(0, &joined)

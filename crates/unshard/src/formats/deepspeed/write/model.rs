@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexMap;
 
 use super::super::experts::split_name;
-use super::buffers::{padded, zeros};
+use super::buffers::padded;
 use super::{Engine, list, stage3};
 use crate::Result;
 use crate::checkpoint::{Role, Tensor, Value, Weight};
@@ -51,7 +51,7 @@ impl Engine<'_> {
         let (mut entries, mut placeholders) = (Vec::new(), HashMap::new());
         for (&name, copy) in copies.iter().filter(|(name, _)| split_name(name).is_none()) {
             let is_sharded = self.settings.stage == 3 && self.checkpoint.weights[name].role != Role::Buffer;
-            let placeholder = placeholders.entry(copy.dtype()).or_insert(zeros(copy.dtype(), 0)?);
+            let placeholder = placeholders.entry(copy.dtype()).or_insert(Tensor::zeros(copy.dtype(), &[0])?);
             entries.push((name, if is_sharded { &*placeholder } else { copy }.clone().into()));
         }
         let extra = self.checkpoint.state.iter().filter(|(key, _)| is_module_state(key) && split_name(key).is_none());

@@ -1,7 +1,7 @@
 //! The settings of the new job that decide where each value lies.
 
 use crate::checkpoint::{Checkpoint, Dtype, Role, Value};
-use crate::formats::resume::Draft;
+use crate::formats::resume::{Draft, MOST_RANKS};
 use crate::formats::{scalar, trainer};
 use crate::{Error, Result};
 
@@ -82,7 +82,8 @@ impl Settings {
                     .hint("pass --stage 1, 2 or 3, or the job's config to --ds-config"));
             }
         };
-        let world = request.world.or(checkpoint.origin.world).or(is_universal.then_some(1)).ok_or_else(|| {
+        let old_world = checkpoint.origin.world.filter(|world| (1..=MOST_RANKS).contains(world));
+        let world = request.world.or(old_world).or(is_universal.then_some(1)).ok_or_else(|| {
             Error::invalid("the source does not say how many ranks it ran on").hint("pass the new job's with --world")
         })?;
 

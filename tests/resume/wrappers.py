@@ -1,0 +1,134 @@
+"""The Trainer and Lightning. Only their choice of device is adapted to a CPU; saving and loading are as shipped."""
+
+import tempfile
+
+import accelerate
+import lightning.pytorch as pl
+import models
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from torch.distributed.fsdp import fully_shard
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401 - loaded here once, not in each rank
+
+from resume.engines import LAST, SAVED_AT, batch, engine_state, scheduler_for, settings, torch_state
+
+GLOBAL_BATCH = 6
+FSDP_STATE = {"fsdp-full": "FULL_STATE_DICT", "fsdp-sharded": "SHARDED_STATE_DICT"}
+
+
+def trainer(config=None, layout="plain", save=None, load=None, lora=False):
+    # use_cpu=True would turn DeepSpeed and FSDP off, so the two libraries are told directly that this is gloo.
+    kinds = accelerate.DistributedType
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    accelerate.PartialState._prepare_backend = lambda *_: ("gloo", kinds.MULTI_CPU)
+    sharding = {}
+    if layout in FSDP_STATE:
+        sharding = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": FSDP_STATE[layout]}}
+    arguments = transformers.TrainingArguments(
+        output_dir=save or tempfile.mkdtemp(dir=f"{load}/.."),
+        deepspeed=config,
+        bf16="bf16" in (config or {}),
+        per_device_train_batch_size=GLOBAL_BATCH // dist.get_world_size(),
+        max_steps=LAST,
+        save_steps=SAVED_AT,
+        learning_rate=0.01,
+        weight_decay=0.1,
+        max_grad_norm=0.0,
+        optim="adamw_torch",
+        report_to=[],
+        disable_tqdm=True,
+        ddp_backend="gloo",
+        dataloader_pin_memory=False,
+        **sharding,
+    )
+    if sharding:
+        accelerate.PartialState().distributed_type = kinds.MULTI_GPU
+    # The Trainer does not save an adapter's base, so that is the same in every job.
+    c = settings(load and not lora, arch="llama", frozen=["model.layers.0.mlp.up_proj.weight"])
+    model = models.prepare(c, models.transformer(c))
+    if lora:
+        torch.manual_seed(2 if load else 1)
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        )
+    seen = {}
+
+    class Watch(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            seen[f"at_{state.global_step}"] = (
+                engine_state(run.deepspeed) if config else torch_state(model, run.optimizer)
+            )
+
+        def on_train_begin(self, args, state, control, **_):
+            if load:
+                self.on_save(args, state, control)
+
+    rows = [{"input_ids": row, "labels": row} for step in range(18) for row in batch(step)]
+    run = Trainer(model=model, args=arguments, train_dataset=rows, callbacks=[Watch()])
+    run.train(resume_from_checkpoint=load)
+    return seen
+
+
+class DeepSpeedOnCpu(pl.strategies.DeepSpeedStrategy):
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        self.set_world_ranks()
+        self._format_config()
+        self._config_initialized = True
+
+
+class Task(pl.LightningModule):
+    def __init__(self, c, path):
+        super().__init__()
+        self.c, self.path, self.seen = c, path, {}
+        self.net = models.prepare(c, models.Net(c))
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        optimizer = models.optimizer(self.c, self)
+        return [optimizer], [{"scheduler": scheduler_for(optimizer), "interval": "step"}]
+
+    def training_step(self, *_):
+        return self.net(batch(self.global_step + 1))
+
+    def watch(self):
+        engine = getattr(self.trainer.strategy, "deepspeed_engine", None)
+        self.seen[f"at_{self.global_step}"] = (
+            engine_state(engine) if engine else torch_state(self, self.trainer.optimizers[0])
+        )
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == SAVED_AT:
+            self.watch()
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == SAVED_AT and self.path:
+            self.trainer.save_checkpoint(self.path)
+
+    on_train_end = watch
+
+
+def lightning(config=None, save=None, load=None):
+    pl.strategies.deepspeed.CUDAAccelerator = pl.accelerators.CPUAccelerator
+    world = dist.get_world_size()
+    sharded = {"data_parallel_size": world, "tensor_parallel_size": 1}
+    strategy = DeepSpeedOnCpu(config=config) if config else pl.strategies.ModelParallelStrategy(**sharded)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    run = pl.Trainer(
+        accelerator="cpu",
+        devices=world,
+        strategy=strategy,
+        max_steps=LAST,
+        plugins=[TorchElasticEnvironment()],
+        **quiet,
+    )
+    task = Task(settings(load), save)
+    run.fit(task, torch.utils.data.DataLoader(range(100)), ckpt_path=load)
+    return task.seen
