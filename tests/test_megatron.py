@@ -153,6 +153,8 @@ def test_without_args_a_config_describes_the_model(tmp_path, out):
     fused = load_file(case / "expected/weights.safetensors")["decoder.layers.0.self_attention.linear_qkv.weight"]
     assert torch.equal(read_weights(out)["model.layers.0.self_attn.v_proj.weight"], fused[18:])
     assert logits(out).isfinite().all()
+    summary = run_json("convert", case / "ckpt", out, "--config", tmp_path, "--exclude=output_layer.*", "--force")
+    assert summary["missing"] == ["lm_head.weight"] and "lm_head.weight" not in read_weights(out)
 
 
 def test_a_model_that_transformers_lacks_points_to_safetensors(out):

@@ -210,15 +210,14 @@ fn from_megatron(checkpoint: &mut Checkpoint, given: Option<Value>) -> Result<Va
     let has_own_head = checkpoint.weights.get("lm_head.weight").map(|head| head.tied_to.is_none());
     let embedding =
         architecture.rows("word_embeddings").map(|row| format!("{}.weight", row.1)).next().unwrap_or_default();
-    let was_untied = checkpoint
-        .state
-        .get("args")
-        .is_some_and(|args| args.get("untie_embeddings_and_output_weights").as_bool() == Some(true));
+    let was_untied =
+        checkpoint.state.get("args").and_then(|args| args.get("untie_embeddings_and_output_weights").as_bool());
     match has_own_head {
         Some(true) if is_tied => checkpoint
             .warnings
             .push("the output layer is not tied to the embedding; setting tie_word_embeddings to false".into()),
-        None if !was_untied => checkpoint.tie("lm_head.weight", &embedding),
+        None if !was_untied.unwrap_or(!is_tied) => checkpoint.tie("lm_head.weight", &embedding),
+        None => checkpoint.missing.push("lm_head.weight".to_owned()),
         _ => {}
     }
     config = config.with("tie_word_embeddings", Value::Bool(is_tied && has_own_head != Some(true)));
