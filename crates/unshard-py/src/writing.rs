@@ -1,0 +1,122 @@
+//! One rank's part of a save, from a snapshot here or on another rank.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::buffer::PyBuffer;
+use pyo3::prelude::*;
+use unshard::binding::{self, Bytes};
+
+use crate::released;
+
+/// It divides the size of a snapshot's chunks.
+const PAGE_BYTES: u64 = 8 << 20;
+/// More than the writing threads are ever spread over.
+const PAGES_KEPT: usize = 6;
+
+/// Fills `buffer` from bytes that come in pages of one size.
+fn read_paged<P: AsRef<[u8]>>(
+    mut buffer: &mut [u8],
+    mut offset: u64,
+    page_len: u64,
+    page: impl Fn(u64) -> io::Result<P>,
+) -> io::Result<()> {
+    while !buffer.is_empty() {
+        let page = page(offset / page_len)?;
+        let rest = page.as_ref().get((offset % page_len) as usize..).filter(|rest| !rest.is_empty());
+        let count = io::Read::read(&mut rest.ok_or(io::ErrorKind::UnexpectedEof)?, buffer)?;
+        (buffer, offset) = (&mut buffer[count..], offset + count as u64);
+    }
+    Ok(())
+}
+
+struct Chunks(Arc<Vec<PyBuffer<u8>>>);
+
+impl Bytes for Chunks {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        read_paged(buffer, offset, self.0.first().map_or(1, |chunk| chunk.len_bytes().max(1) as u64), |index| {
+            let chunk = self.0.get(index as usize).filter(|chunk| chunk.is_c_contiguous() && chunk.len_bytes() > 0);
+            let chunk = chunk.ok_or(io::ErrorKind::UnexpectedEof)?;
+            // SAFETY: the chunk is contiguous, and stays exported while `self` lives. A snapshot is not reused
+            // before its write has ended.
+            Ok(unsafe { std::slice::from_raw_parts(chunk.buf_ptr().cast::<u8>(), chunk.len_bytes()) })
+        })
+    }
+}
+
+struct Remote {
+    fetch: Py<PyAny>,
+    len: u64,
+    /// The lock also keeps the calls of `fetch` from mixing on the channel.
+    pages: Mutex<VecDeque<(u64, Page)>>,
+}
+
+#[derive(Clone)]
+struct Page(Arc<Vec<u8>>);
+
+impl AsRef<[u8]> for Page {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Bytes for Remote {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        read_paged(buffer, offset, PAGE_BYTES, |index| {
+            let mut pages = self.pages.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some((_, page)) = pages.iter().find(|(held, _)| *held == index) {
+                return Ok(page.clone());
+            }
+            let range = (index * PAGE_BYTES, PAGE_BYTES.min(self.len.saturating_sub(index * PAGE_BYTES)));
+            let bytes = Python::attach(|py| {
+                let fetched = self.fetch.bind(py).call1(range).and_then(|bytes| PyBuffer::get(&bytes)?.to_vec(py));
+                fetched.map_err(|error| io::Error::other(error.value(py).to_string()))
+            });
+            let page = Page(Arc::new(bytes?));
+            pages.truncate(PAGES_KEPT - 1);
+            pages.push_front((index, page.clone()));
+            Ok(page)
+        })
+    }
+}
+
+/// The pieces lie end to end in `chunks`, which are of one size.
+#[pyfunction]
+pub fn write_part(py: Python, folder: PathBuf, manifest: &[u8], chunks: Vec<PyBuffer<u8>>) -> PyResult<()> {
+    // Kept here too, so that the buffers are released with the GIL held.
+    let chunks = Arc::new(chunks);
+    released(py, |_| binding::write_part(&folder, manifest, |_| Chunks(chunks.clone())))
+}
+
+/// The pieces come from `fetch(offset, length)`.
+#[pyfunction]
+pub fn relay_part(py: Python, folder: PathBuf, manifest: &[u8], fetch: Py<PyAny>) -> PyResult<()> {
+    released(py, |_| binding::write_part(&folder, manifest, |len| Remote { fetch, len, pages: Mutex::default() }))
+}
+
+#[pyfunction]
+pub fn saves(py: Python, run: PathBuf) -> PyResult<Vec<(String, u64, u64, bool)>> {
+    released(py, |_| binding::saves(&run))
+}
+
+#[pyfunction]
+pub fn prune(py: Python, run: PathBuf, keep: usize) -> Vec<String> {
+    py.detach(|| binding::prune(&run, keep))
+}
+
+#[pyfunction]
+pub fn add_probe(py: Python, run: PathBuf, name: &str) -> PyResult<()> {
+    released(py, |_| binding::add_probe(&run, name))
+}
+
+#[pyfunction]
+pub fn sees_probe(py: Python, run: PathBuf, name: &str) -> PyResult<bool> {
+    released(py, |_| binding::sees_probe(&run, name))
+}
+
+#[pyfunction]
+pub fn remove_probe(py: Python, run: PathBuf, name: &str) -> PyResult<()> {
+    released(py, |_| binding::remove_probe(&run, name))
+}

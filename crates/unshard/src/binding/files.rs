@@ -1,0 +1,65 @@
+//! Every change that a training run makes to storage.
+//!
+//! A part is (1) its data file, flushed; (2) its manifest under another name, flushed; (3) that file renamed, and the
+//! folder flushed. A crash before the rename leaves a save that lacks a manifest.
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use crate::checkpoint::FileLayout;
+use crate::engine::{self, Budget};
+use crate::storage::{Destination, LocalSink, Place, Sink, sync_folder};
+use crate::{Error, Result};
+
+const MEMORY: u64 = 48 << 20;
+/// Enough to keep a disk busy, and few enough to leave the cores to training.
+const THREADS: usize = 6;
+
+struct Folder<'a> {
+    place: &'a Place,
+    manifest: &'a str,
+}
+
+impl Folder<'_> {
+    fn path_while_written(&self, name: &str) -> PathBuf {
+        self.place.path().join(if name == self.manifest { format!("{name}.partial") } else { name.to_owned() })
+    }
+}
+
+impl Destination for Folder<'_> {
+    fn create(&self, name: &str, len: u64) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(LocalSink::create(&self.path_while_written(name), self.place.join(name).to_string(), len)?))
+    }
+}
+
+/// Adds files to a folder that other ranks write to as well. `manifest`, one of them, appears last and whole.
+pub fn write(place: &Place, layout: &[FileLayout], manifest: &str) -> Result<()> {
+    let (folder, path) = (Folder { place, manifest }, place.path());
+    let failed = |cause| Error::io("write", place, cause);
+    fs::create_dir_all(path).map_err(failed)?;
+    let budget = Budget::new(MEMORY, Some(THREADS))?;
+    engine::write(layout, &folder, budget, &mut |_| ControlFlow::Continue(())).inspect_err(|_| {
+        // After a full disk, the next save needs the room.
+        layout.iter().for_each(|file| drop(fs::remove_file(folder.path_while_written(&file.name))));
+    })?;
+    sync_folder(path).map_err(failed)?;
+    fs::rename(folder.path_while_written(manifest), path.join(manifest)).map_err(failed)?;
+    [path, place.parent().path()].into_iter().try_for_each(sync_folder).map_err(failed)
+}
+
+/// Creates an empty file, and the folders above it.
+pub fn touch(file: &Place) -> Result<()> {
+    let created = fs::create_dir_all(file.parent().path()).and_then(|()| fs::write(file.path(), []));
+    created.map_err(|cause| Error::io("write", file, cause))
+}
+
+/// The files are gone for good when this returns.
+pub fn remove(folder: &Place, names: &[String]) -> Result<()> {
+    let removed = names.iter().try_for_each(|name| fs::remove_file(folder.join(name).path()));
+    removed.and_then(|()| sync_folder(folder.path())).map_err(|cause| Error::io("remove", folder, cause))
+}
+
+pub fn remove_if_empty(folder: &Place) {
+    let _ = fs::remove_dir(folder.path());
+}

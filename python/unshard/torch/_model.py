@@ -1,0 +1,93 @@
+"""A model's state, found without `state_dict()`, whose hooks and overrides can start collectives."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from .._errors import Error
+
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_offload_wrapped_module", "_forward_module"}
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+
+
+@dataclasses.dataclass
+class Entry:
+    """One key of the state dict."""
+
+    module: nn.Module
+    attribute: str
+    value: Any
+
+    @property
+    def is_weight(self) -> bool:
+        """False for a module's extra state and for sparse buffers, which are kept as plain values."""
+        is_own = self.attribute in self.module._parameters or self.attribute in self.module._buffers
+        return is_own and self.value.layout == torch.strided
+
+
+def _classes(value: Any) -> set[str]:
+    return {base.__name__ for base in type(value).__mro__}
+
+
+def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module under each of its names, which end in a dot and lack what wrappers add."""
+    if refused := _classes(module) & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
+        hint = "use FSDP2 (fully_shard), or that framework's own checkpoints, which `unshard convert` reads and writes"
+        raise Error(f"a model wrapped in {refused.pop()} is not supported", "unsupported", hint)
+    yield prefix, module
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for name, child in module._modules.items():
+        if child is not None:
+            is_wrapped = name in WRAPPERS or (is_parallel and name == "module")
+            yield from modules(child, prefix if is_wrapped else f"{prefix}{name}.")
+
+
+def fsdp_modules(model: nn.Module) -> list[nn.Module]:
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [module for module in model.modules() if isinstance(module, fsdp)]
+
+
+def entries(model: nn.Module) -> dict[str, Entry]:
+    # After a forward pass FSDP can leave gathered copies in place of its parameters. Dropping them is local.
+    for module in fsdp_modules(model):
+        module.reshard()
+    found: dict[str, Entry] = {}
+    for prefix, module in modules(model):
+        own: dict[str, Any] = {}
+        module._save_to_state_dict(own, "", keep_vars=True)
+        found |= {prefix + attribute: Entry(module, attribute, value) for attribute, value in own.items()}
+    return found
+
+
+def unwrap_optimizers(optimizers: Optimizers) -> list[torch.optim.Optimizer]:
+    """Lightning and accelerate wrap an optimizer in another."""
+    found = []
+    for optimizer in optimizers if isinstance(optimizers, Sequence) else [] if optimizers is None else [optimizers]:
+        while _classes(optimizer) & {"AcceleratedOptimizer", "LightningOptimizer"}:
+            optimizer = optimizer.optimizer
+        is_partitioned = _classes(optimizer) & {"ZeroRedundancyOptimizer", "ZeROOptimizer"}
+        if is_partitioned or not isinstance(optimizer, torch.optim.Optimizer):
+            hint = "pass a torch.optim.Optimizer over plain or DTensor parameters, or a list of them"
+            raise Error(f"an optimizer of class {type(optimizer).__name__} is not supported", "unsupported", hint)
+        found.append(optimizer)
+    return found
+
+
+def group_names(optimizers: list[torch.optim.Optimizer], state: dict[str, Entry]) -> list[list[str]]:
+    """For each parameter group, the first name of each of its parameters."""
+    names = {id(entry.value): name for name, entry in reversed(state.items())}
+    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+    for index, params in enumerate(groups):
+        if strangers := [param for param in params if id(param) not in names]:
+            raise Error(
+                f"the model lacks a parameter of the optimizer's group {index}, of shape {tuple(strangers[0].shape)}",
+                hint="build the optimizer after the model is sharded, and pass a module that holds every parameter",
+            )
+    named = [[names[id(param)] for param in params] for params in groups]
+    if sum(len(set(group)) for group in named) != len({name for group in named for name in group}):
+        raise Error("a parameter is in two optimizers", "unsupported", "save the second one's state_dict() in `extra`")
+    return named

@@ -1,0 +1,120 @@
+"""The ranks' own channel: a CPU group that no training collective shares, carrying JSON and bytes under a timeout."""
+
+import contextlib
+import datetime
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._errors import Error
+
+
+def attempt(work: Callable[[], Any]) -> dict[str, Any]:
+    """An outcome that can be sent, so that one rank's failure is every rank's rather than a hang."""
+    try:
+        return {"value": work()}
+    except Error as error:
+        return {"error": error.args, "class": type(error).__name__}
+    except Exception as error:
+        return {"error": (f"{type(error).__name__}: {error}", "io", None), "class": "Error"}
+
+
+def value_of(outcome: dict[str, Any]) -> Any:
+    if "error" in outcome:
+        raise error_of(outcome)
+    return outcome["value"]
+
+
+def error_of(outcome: dict[str, Any]) -> Error:
+    kinds = {kind.__name__: kind for kind in Error.__subclasses__()}
+    return kinds.get(outcome["class"], Error)(*outcome["error"])
+
+
+def _to_tensor(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _from_tensor(tensor: torch.Tensor) -> Any:
+    return json.loads(tensor.numpy().tobytes())
+
+
+def _size(count: int = 0) -> torch.Tensor:
+    return torch.tensor([count], dtype=torch.int64, device="cpu")
+
+
+def empty_bytes(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+class Peers:
+    def __init__(self, timeout: float) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.rank: int = dist.get_rank() if is_distributed else 0
+        self.world: int = dist.get_world_size() if is_distributed else 1
+        self.timeout = timeout
+        self._timeout = datetime.timedelta(seconds=timeout)
+        self._group = None
+        if self.world > 1:
+            with self._reaching("the other ranks"):
+                self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+
+    @contextlib.contextmanager
+    def _reaching(self, whom: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as cause:
+            message = f"rank {self.rank} did not reach {whom} (timeout {self.timeout:g} s): {cause}"
+            hint = "every rank must make the same calls; if they are only slow, raise `timeout`"
+            raise Error(message, "io", hint) from cause
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        if self.world == 1:
+            return [value]
+        data, sizes = _to_tensor(value), [_size() for _ in range(self.world)]
+        with self._reaching("the other ranks"):
+            dist.all_gather(sizes, _size(len(data)), group=self._group)
+            longest = max(map(int, sizes))
+            padded = [empty_bytes(longest) for _ in sizes]
+            dist.all_gather(padded, torch.nn.functional.pad(data, (0, longest - len(data))), group=self._group)
+        return [_from_tensor(text[: int(size)]) for text, size in zip(padded, sizes)]
+
+    def from_first(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0. Every rank gets its result, or raises its error."""
+        outcome = attempt(work) if self.rank == 0 else {}
+        if self.world > 1:
+            data = _to_tensor(outcome)
+            size = _size(len(data))
+            with self._reaching("the other ranks"):
+                dist.broadcast(size, 0, group=self._group)
+                data = data if self.rank == 0 else empty_bytes(int(size))
+                dist.broadcast(data, 0, group=self._group)
+            outcome = _from_tensor(data)
+        return value_of(outcome)
+
+    def send_bytes(self, data: torch.Tensor, peer: int) -> None:
+        with self._reaching(f"rank {peer}"):
+            dist.isend(data, peer, group=self._group).wait(self._timeout)
+
+    def receive_bytes(self, data: torch.Tensor, peer: int) -> torch.Tensor:
+        with self._reaching(f"rank {peer}"):
+            dist.irecv(data, peer, group=self._group).wait(self._timeout)
+        return data
+
+    def send(self, value: Any, peer: int) -> None:
+        data = _to_tensor(value)
+        self.send_bytes(_size(len(data)), peer)
+        self.send_bytes(data, peer)
+
+    def receive(self, peer: int) -> Any:
+        return _from_tensor(self.receive_bytes(empty_bytes(int(self.receive_bytes(_size(), peer))), peer))
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        # It is gone already if the default group was destroyed.
+        with contextlib.suppress(ValueError, RuntimeError):
+            if group is not None and dist.is_initialized():
+                dist.destroy_process_group(group)
