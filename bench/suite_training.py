@@ -1,0 +1,15 @@
+"""Saving and loading in a training loop, beside torch.save, safetensors and DCP, on one rank and on two."""
+
+import os
+import subprocess
+import sys
+
+from harness import HERE, Bench
+
+with Bench(__doc__) as bench:
+    subprocess.run([HERE.parent / "scripts" / "build-extension", "--release"], check=True)
+    for world in (1, 2):
+        launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}", "--master-addr=127.0.0.1"]
+        job = [str(HERE / "training_job.py"), str(bench.out), str(bench.runs), "cold" if bench.cold else "warm"]
+        subprocess.run([*launch, *job], check=True, env=os.environ | {"PYTHONPATH": str(HERE.parent / "python")})
+        bench.clear()

@@ -1,0 +1,323 @@
+"""Saving and resuming, in one process and on several ranks."""
+
+import argparse
+import collections
+import contextlib
+import math
+import os
+import pathlib
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from support import assert_same, flip_bit, read_weights, run
+from torch import nn
+from training import build, no_collectives, on_ranks, settings, train, whole_state
+
+import unshard
+from unshard.torch import Checkpointer
+
+
+def steps_in(run_dir):
+    return [int(path.name.split("-")[1]) for path in sorted(run_dir.glob("step-*"))]
+
+
+def spoil(save, rank=0):
+    (data,) = save.glob(f"unshard-{rank:05}-*.safetensors")
+    flip_bit(data, data.stat().st_size - 1)
+
+
+def test_a_save_is_of_one_instant_and_the_run_goes_on_exactly(tmp_path):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    state, groups, extra = whole_state(model, optimizer), settings(optimizer), {"list": [1], "tensor": torch.ones(2)}
+    with Checkpointer(tmp_path) as saver:
+        assert saver.resume(model=model, optimizer=optimizer) is None
+        pending = saver.save(2, model=model, optimizer=optimizer, extra=extra, per_rank="mine")
+        extra["list"].append(2), extra["tensor"].zero_()
+        losses = train(model, optimizer, [2, 3])
+    model, optimizer = build(seed=1, device="meta")
+    resumed = Checkpointer(tmp_path).resume(model=model, optimizer=optimizer)
+    assert (resumed.step, resumed.path, resumed.per_rank) == (2, pending.path, "mine")
+    assert (resumed.extra["list"], resumed.extra["tensor"].tolist()) == ([1], [1, 1])
+    assert_same(whole_state(model, optimizer), state)
+    assert (settings(optimizer), train(model, optimizer, [2, 3])) == (groups, losses)
+    (data,) = pending.path.glob("*.safetensors")
+    assert torch.equal(load_file(data)["weights/up.bias"], state["up.bias"])
+
+
+def test_values_survive_and_foreign_objects_are_inert(tmp_path):
+    plain = {
+        (1, None): [math.inf, -0.0, 2**200, -(2**63) - 1, b"\0\xff", "\x1b\U0001f600", 1j, range(3)],
+        7: [{1, "a"}, frozenset([2]), (), bytearray(b"x"), collections.Counter([3, 3]), collections.deque([1], 4)],
+        "torch": [
+            torch.bfloat16,
+            torch.Size([1, 2]),
+            torch.device("cuda", 1),
+            pathlib.Path("/a/b"),
+            numpy.float32(1.5),
+        ],
+    }
+    dtypes = (torch.bool, torch.complex128, torch.float8_e4m3fn, torch.bfloat16)
+    tensors = {str(dtype): torch.rand(3, 2).to(dtype).T for dtype in dtypes} | {"empty": torch.ones(0, 2)}
+    circle = []
+    circle.append(circle)
+    odd = [math.nan, numpy.arange(6).reshape(2, 3).T, torch.eye(3).to_sparse_csr(), argparse.Namespace(a=1)]
+    with Checkpointer(tmp_path) as saver:
+        saver.save(0, extra=plain, per_rank=[tensors, *odd, threading.Lock(), circle])
+        resumed = saver.resume()
+    assert repr(resumed.extra) == repr(plain)
+    found, nan, array, sparse, namespace, lock, circle = resumed.per_rank
+    assert_same(found, tensors)
+    assert math.isnan(nan) and array.tolist() == odd[1].tolist()
+    assert sparse.layout == torch.sparse_csr and torch.equal(sparse.to_dense(), torch.eye(3))
+    assert (namespace.name, namespace.state, lock.name) == ("Namespace", {"a": 1}, "lock")
+    assert isinstance(circle[0], unshard.Foreign)
+
+
+def test_extra_state_is_kept_and_state_dict_is_never_called(tmp_path):
+    class Counting(nn.Linear):
+        count = None
+
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, state):
+            self.count = state
+
+        def state_dict(self, *args, **kwargs):
+            raise AssertionError("this would start an all_gather")
+
+    first, second = (nn.Sequential(Counting(2, 2)) for _ in range(2))
+    first[0].count = {"calls": 3}
+    first.register_buffer("graph", torch.eye(2).to_sparse())
+    second.register_buffer("graph", torch.zeros(2, 2).to_sparse())
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, first)
+        saver.resume(second)
+    assert second[0].count == {"calls": 3} and torch.equal(second.graph.to_dense(), torch.eye(2))
+
+
+@pytest.mark.parametrize("kind", ["SGD", "NAdam", "Adafactor", "Rprop"])
+def test_other_optimizers_and_several_at_once(tmp_path, kind):
+    def make(seed):
+        model = build(seed=seed)[0]
+        options = {"momentum": 0.9} if kind == "SGD" else {}
+        return model, [getattr(torch.optim, kind)(part.parameters(), **options) for part in (model.up, model.down)]
+
+    (model, optimizers), (fresh, fresh_optimizers) = make(0), make(1)
+    for optimizer in optimizers:
+        train(model, optimizer, [0])
+    model.zero_grad()
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, model, optimizers)
+        saver.resume(fresh, fresh_optimizers)
+    for ours, theirs in zip(fresh_optimizers, optimizers):
+        assert train(fresh, ours, [1, 2]) == train(model, theirs, [1, 2])
+
+
+def test_keep_removes_only_old_saves_of_ours(tmp_path):
+    with Checkpointer(tmp_path, keep=2) as saver:
+        first = saver.save(1)
+        first.wait()
+        shutil.copytree(first.path, tmp_path / "best")
+        (first.path / "notes.txt").write_text("mine")
+        (tmp_path / "step-5").mkdir()
+        for step in (2, 3, 3, 4):
+            saver.save(step)
+    assert steps_in(tmp_path) == [1, 3, 4, 5]
+    assert os.listdir(first.path) == ["notes.txt"] and unshard.open(tmp_path / "best").step == 1
+
+
+def test_a_rolled_back_run_keeps_its_new_saves(tmp_path):
+    with Checkpointer(tmp_path, keep=2) as saver:
+        early = saver.save(10)
+        saver.save(20)
+        assert saver.resume(path=early.path).step == 10
+        saver.save(11)
+    with Checkpointer(tmp_path, keep=2) as saver:
+        assert saver.resume().step == 11
+        saver.save(5)
+    assert steps_in(tmp_path) == [5, 11] and unshard.open(tmp_path).step == 5
+
+
+def test_incomplete_saves_do_not_count_for_keep(tmp_path):
+    def work(rank):
+        with Checkpointer(tmp_path, keep=1) as saver:
+            for step in range(1, 2 if rank else 5):
+                saver.save(step)
+
+    on_ranks(2, work)
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
+    with Checkpointer(tmp_path, keep=1) as saver:
+        assert saver.resume().step == 1
+        saver.save(2)
+    assert steps_in(tmp_path) == [2]
+
+
+def test_a_failed_write_raises_at_the_next_call(tmp_path):
+    def work(rank):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        with Checkpointer(tmp_path, keep=1) as saver:
+            saver.save(1)
+            saver.save(2, extra=torch.ones(1 << 20))
+            with pytest.raises(unshard.Error, match="saving .*step-00000002.* failed"):
+                saver.save(3)
+            assert saver.resume().step == 1
+
+    on_ranks(1, work)
+
+
+def test_a_failed_write_fails_the_process_at_exit(tmp_path):
+    program = f"""import os, unshard.torch
+saver = unshard.torch.Checkpointer({str(tmp_path / "run")!r})
+os.rmdir(saver.run_dir), saver.run_dir.touch()
+saver.save(1)"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 1 and "step-00000001" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "writers"),
+    [
+        (("ddp", 3), ("fsdp", 2), "all"),
+        (("fsdp+tp", 4), ("fsdp", 3), "all"),
+        (("hsdp", 4), ("tp", 2), "all"),
+        (("fsdp", 2), ("fsdp", 3), "rank0"),
+        (("ddp", 3), ("ddp", 2), "rank0"),
+    ],
+)
+def test_resume_in_another_layout(tmp_path, before, after, writers):
+    def folder(rank):
+        # Nothing can be read or made below a file.
+        return tmp_path / "run" if rank == 0 or writers == "all" else pathlib.Path(__file__) / "run"
+
+    def first(rank):
+        model, optimizer = build(before[0])
+        train(model, optimizer, range(2))
+        saver = Checkpointer(folder(rank), writers=writers)
+        with no_collectives() if writers == "all" else contextlib.nullcontext(), saver:
+            saver.save(2, model, optimizer, extra={"from": torch.tensor(rank)}, per_rank=torch.ones(rank))
+        return whole_state(model, optimizer), train(model, optimizer, [2, 3])
+
+    def second(rank):
+        model, optimizer = build(after[0], seed=1)
+        with Checkpointer(folder(rank), writers=writers) as saver:
+            resumed = saver.resume(model, optimizer)
+        assert (resumed.step, resumed.world, resumed.extra["from"]) == (2, before[1], 0)
+        assert len(resumed.per_rank) == rank if rank < before[1] else resumed.per_rank is None
+        return whole_state(model, optimizer), train(model, optimizer, [2, 3])
+
+    state, losses = on_ranks(before[1], first)[0]
+    for found in on_ranks(after[1], second):
+        assert_same(found[0], state)
+        assert found[1] == pytest.approx(losses, rel=1e-5)
+    files = [load_file(file) for file in tmp_path.glob("run/*/*.safetensors")]
+    sizes = [sum(t.numel() for key, t in file.items() if key.startswith(("weights/", "optimizer/"))) for file in files]
+    assert sum(sizes) == sum(t.numel() for name, t in state.items() if name != "head.weight")
+    assert min(sizes) > max(sizes) / 4
+    run("convert", tmp_path / "run", tmp_path / "out", "--to", "safetensors")
+    assert all(torch.equal(tensor, state[name]) for name, tensor in read_weights(tmp_path / "out").items())
+
+
+def test_parts_larger_than_every_buffer_pass_through_rank_0(tmp_path):
+    def work(rank):
+        large = torch.arange(20_000_001 * rank, dtype=torch.int32)
+        with Checkpointer(tmp_path if rank == 0 else pathlib.Path(__file__) / "run", writers="rank0") as saver:
+            saver.save(1, per_rank=[torch.ones(3, dtype=torch.int8), large])
+            assert torch.equal(saver.resume().per_rank[1], large)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize("writers", ["all", "rank0"])
+def test_all_ranks_fall_back_together_but_never_to_nothing(tmp_path, writers):
+    def work(rank):
+        model, optimizer = build("fsdp")
+        saver, saves = Checkpointer(tmp_path, writers=writers), []
+        for step in (1, 2):
+            train(model, optimizer, [step])
+            saves.append((saver.save(step, model, optimizer), whole_state(model, optimizer)))
+        saver.wait()
+        if rank == 1:
+            spoil(saves[1][0].path, 1)
+        with pytest.warns(UserWarning, match="checksum"):
+            assert saver.resume(model, optimizer).step == 1
+        assert_same(whole_state(model, optimizer), saves[0][1])
+        if rank == 1:
+            next(saves[0][0].path.glob("*.json")).write_text("")
+        with pytest.raises(unshard.Error, match="no checkpoint in .* loads"):
+            saver.resume(model, optimizer)
+
+    on_ranks(2, work)
+
+
+def test_a_folder_that_is_not_shared_is_refused(tmp_path):
+    def work(rank):
+        with pytest.raises(unshard.Error, match='(?s)rank 1 cannot see.*writers="rank0"'):
+            Checkpointer(tmp_path / str(rank), timeout=8)
+
+    on_ranks(2, work)
+
+
+def test_ranks_with_different_models_are_refused(tmp_path):
+    def work(rank):
+        model, saver = nn.ModuleDict({f"stage{rank}": nn.Linear(2, 2)}), Checkpointer(tmp_path)
+        with pytest.raises(unshard.Error, match="different names"):
+            saver.resume(model)
+        saver.save(1, model).wait()
+
+    on_ranks(2, work)
+    with pytest.raises(unshard.Error, match="other tensors"):
+        unshard.open(tmp_path)
+
+
+def test_an_absent_rank_is_a_timeout_and_not_a_hang(tmp_path):
+    def work(rank):
+        if rank == 0:
+            with pytest.raises(unshard.Error, match="timeout 1 s"):
+                Checkpointer(tmp_path, timeout=1)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize(("writers", "dead"), [("all", 0), ("rank0", 1)])
+def test_a_survivor_saves_alone(tmp_path, writers, dead):
+    def work(rank):
+        model, optimizer = build("ddp")
+        saver = Checkpointer(tmp_path, writers=writers, timeout=30)
+        train(model, optimizer, range(2))
+        dist.barrier()
+        if rank == dead:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError):
+            dist.barrier()
+        saver.save(2, model, optimizer)
+        with no_collectives():
+            saver.save(2, model, optimizer, alone=True).wait()
+        return whole_state(model, optimizer)
+
+    state = on_ranks(2, work, dying=[dead])[1 - dead]
+    model, optimizer = build(seed=1)
+    assert "alone" in Checkpointer(tmp_path).resume(model, optimizer).path.name
+    assert_same(whole_state(model, optimizer), state)
+
+
+def test_a_shard_cannot_be_saved_alone(tmp_path):
+    def work(rank):
+        with pytest.raises(unshard.Error, match="only a part"):
+            Checkpointer(tmp_path).save(1, *build("fsdp"), alone=True)
+
+    on_ranks(2, work)
+    assert not steps_in(tmp_path)

@@ -1,0 +1,76 @@
+"""The adapter beside the unchanged transformers Trainer."""
+
+import os
+
+import pytest
+import torch
+import transformers
+from support import assert_same, flip_bit, source_of
+from training import on_ranks, whole_state
+
+import unshard
+from unshard.transformers import Trainer
+
+ROWS = torch.randint(0, 8, (24, 6), generator=torch.Generator().manual_seed(0))
+# Imported before the ranks are forked.
+MODEL = transformers.OPTForCausalLM
+
+
+class Stop(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= state.global_step == self.step
+
+
+def run(world, folder, kind=Trainer, stop=None, resume=None, dropout=0.1):
+    def work(rank):
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        torch.manual_seed(1 if resume else 0)
+        config = transformers.AutoConfig.from_pretrained(source_of("pytorch/hf-seed-opt-base"), dropout=dropout)
+        args = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            max_steps=9,
+            per_device_train_batch_size=4 // world,
+            learning_rate=0.01,
+            weight_decay=0.1,
+            save_steps=2,
+            save_total_limit=2,
+            logging_steps=1,
+            disable_tqdm=True,
+            report_to=[],
+        )
+        data = [{"input_ids": row, "labels": row} for row in ROWS]
+        trainer = kind(MODEL(config), args, train_dataset=data, callbacks=[Stop(stop)])
+        trainer.train(resume_from_checkpoint=resume)
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return losses, whole_state(trainer.model, trainer.optimizer)
+
+    return on_ranks(world, work)[0]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_resumed_run_is_the_plain_trainer_s_uninterrupted_one(tmp_path, world):
+    losses, state = run(world, tmp_path / "plain", transformers.Trainer)
+    run(world, tmp_path / "run", stop=5)
+    # The newest is damaged, so the run goes back to step 2.
+    data = sorted((tmp_path / "run").glob("step-00000004-*/*.safetensors"))[-1]
+    flip_bit(data, data.stat().st_size // 2)
+    found = run(world, tmp_path / "run", resume=True)
+    assert found[0] == losses
+    assert_same(found[1], state)
+    assert not list((tmp_path / "run").glob("checkpoint-*"))
+
+    with pytest.warns(UserWarning, match="tokenizer"):
+        unshard.convert(tmp_path / "run", tmp_path / "model")
+    assert all(
+        torch.equal(t, state[name]) for name, t in MODEL.from_pretrained(tmp_path / "model").state_dict().items()
+    )
+
+
+def test_another_world_size(tmp_path):
+    losses, _ = run(2, tmp_path / "plain", transformers.Trainer, dropout=0)
+    run(2, tmp_path / "run", stop=4, dropout=0)
+    assert run(1, tmp_path / "run", resume="auto", dropout=0)[0] == pytest.approx(losses, rel=1e-3)
