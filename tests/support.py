@@ -19,14 +19,14 @@ FIXTURES = ROOT / "tests" / "fixtures"
 BINARY = os.environ.get("UNSHARD", str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "unshard"))
 
 
-def run(*args, status=0, limits=None, cwd=None):
+def run(*args, status=0, limits=None, **options):
     def apply_limits():
         for name, value in limits.items():
             resource.setrlimit(name, (value, value))
 
     command = [BINARY, *map(str, args)]
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=300, cwd=cwd, preexec_fn=apply_limits if limits else None
+        command, capture_output=True, text=True, timeout=300, preexec_fn=apply_limits if limits else None, **options
     )
     assert result.returncode in (status if isinstance(status, tuple) else [status]), (
         f"{command} gave {result.returncode}:\n{result.stdout}{result.stderr}"

@@ -8,6 +8,7 @@ use super::convert::Conversion;
 use super::plan::{self, Pattern};
 use crate::checkpoint::{Entry, Tensor};
 use crate::storage::Extent;
+use crate::storage::remote::prefetch;
 use crate::{Error, Result};
 
 /// The most that is read at once. It fits a core's L2 cache, so the checksum and the cast find the bytes there.
@@ -78,6 +79,7 @@ impl<'a> Gatherer<'a> {
     pub fn flush(&mut self) -> Result<()> {
         let mut pending = std::mem::take(&mut self.pending);
         pending.sort_unstable_by_key(|read| (read.file(), read.bytes.start));
+        let _fetched = prefetch(pending.iter().map(|read| (read.extent, read.bytes.clone())), self.block.len())?;
         let mut rest = &pending[..];
         while let Some(first) = rest.first() {
             let (mut count, mut end) = (1, first.bytes.end);

@@ -13,6 +13,7 @@ mod kernels;
 pub mod load;
 mod plan;
 mod reader;
+mod remote_budget;
 pub mod share;
 pub mod visit;
 mod workers;

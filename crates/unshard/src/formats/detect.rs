@@ -18,14 +18,16 @@ const UNREAD: &[(&str, &str, &str)] = &[
 
 pub fn open(source: &Place, reading: &Reading) -> Result<Checkpoint> {
     let mut warnings = Vec::new();
-    let mut checkpoint = match source.kind()? {
-        Kind::Folder => open_folder(source, reading, &mut warnings)?,
+    let opened = match source.kind()? {
+        Kind::Folder => open_folder(source, reading, &mut warnings),
         // A link's siblings are the checkpoint in the Hub's cache; a link made by hand stands for its target.
         Kind::File => open_file(source, reading).or_else(|error| match source.link_target() {
             Some(target) => open_file(&target, reading).map_err(|_| error),
             None => Err(error),
-        })?,
+        }),
     };
+    reading.also.iter().chain([source]).try_for_each(Place::check_answers)?;
+    let mut checkpoint = opened?;
     if let Some(tag) =
         reading.tag.as_ref().filter(|tag| checkpoint.origin.place.as_ref().is_none_or(|p| !p.path().ends_with(tag)))
     {

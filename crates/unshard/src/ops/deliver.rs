@@ -4,10 +4,13 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::options::ConvertOptions;
-use crate::Result;
+use super::shared_job;
+use super::trust::NanWatch;
 use crate::checkpoint::FileLayout;
 use crate::engine::{self, Budget, Progress};
-use crate::storage::{Kind, Place, commit};
+use crate::storage::remote::{Upload, part_size};
+use crate::storage::{Destination, Kind, Place, commit, shared};
+use crate::{Error, Result};
 
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
@@ -29,18 +32,78 @@ pub struct Delivery {
 
 impl Order<'_> {
     pub fn fulfil(&self, report: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<Delivery> {
-        let budget = Budget::new(self.options.memory.unwrap_or(DEFAULT_MEMORY), self.options.threads)?;
-        let target = commit::Target::new(self.destination, self.kind, self.options.force, self.sources)?;
-        if self.options.dry_run {
+        let &ConvertOptions { threads, force, dry_run, resume, distributed, .. } = self.options;
+        let mut budget = Budget::new(self.memory(), threads)?;
+        if self.sources.iter().any(Place::is_remote) {
+            self.sources.iter().try_for_each(Place::check_answers)?;
+            budget = budget.for_download(self.memory(), threads);
+        }
+        let destination = Place::new(self.destination)?;
+        if destination.is_remote() {
+            return self.upload(&destination, budget, report);
+        }
+        let target = commit::Target::new(self.destination, self.kind, force, self.sources)?;
+        if dry_run {
             return target.check().map(|()| Delivery::default());
         }
+        if resume || distributed {
+            return shared_job::write(self, target, budget, report);
+        }
+        let path = target.path().to_owned();
         let commit = target.begin()?;
-        engine::write(self.layout, &commit, budget, report)?;
-        commit.finish(&self.layout.iter().map(|file| file.name.clone()).collect::<Vec<_>>())?;
-        Ok(Delivery {
-            committed: true,
-            bytes_written: self.layout.iter().map(FileLayout::len).sum(),
-            warnings: Vec::new(),
-        })
+        shared::sweep(&path, None);
+        let delivery = self.write_to(&commit, budget, Vec::new(), report)?;
+        commit.finish(&self.names()).map(|()| delivery)
+    }
+
+    fn upload(
+        &self,
+        destination: &Place,
+        budget: Budget,
+        report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Delivery> {
+        if self.options.resume || self.options.distributed {
+            return Err(Error::unsupported("--resume and --distributed need a file system to write to")
+                .at(destination)
+                .hint("leave them out, or write to a shared folder and upload that"));
+        }
+        let part_size = part_size(self.layout.iter().map(FileLayout::len).max().unwrap_or(0));
+        let (budget, needed) = budget.for_upload(self.memory(), self.options.threads, part_size);
+        let raised = format!(
+            "using {} MiB of buffers, more than --memory, as this output needs parts of {} MiB",
+            needed.div_ceil(1 << 20),
+            part_size >> 20
+        );
+        let warnings = Vec::from_iter((needed > self.memory()).then_some(raised));
+
+        let upload = Upload::new(destination, self.kind, self.layout.last().map_or("", |file| &file.name), part_size)?;
+        let left_by_a_dead_run = upload.check(self.options.force, self.sources)?;
+        if self.options.dry_run {
+            return Ok(Delivery { warnings, ..Delivery::default() });
+        }
+        upload.remove(&left_by_a_dead_run)?;
+        let delivery = self.write_to(&upload, budget, warnings, report)?;
+        upload.finish().map(|()| delivery)
+    }
+
+    fn memory(&self) -> u64 {
+        self.options.memory.unwrap_or(DEFAULT_MEMORY)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.layout.iter().map(|file| file.name.clone()).collect()
+    }
+
+    fn write_to(
+        &self,
+        destination: &dyn Destination,
+        budget: Budget,
+        mut warnings: Vec<String>,
+        report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Delivery> {
+        let watch = NanWatch::new(self.layout, destination);
+        engine::write(self.layout, &watch, budget, report)?;
+        warnings.extend(watch.warning());
+        Ok(Delivery { committed: true, bytes_written: self.layout.iter().map(FileLayout::len).sum(), warnings })
     }
 }

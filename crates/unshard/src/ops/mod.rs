@@ -8,6 +8,7 @@ mod names;
 pub mod options;
 mod ratings;
 pub mod scan;
+mod shared_job;
 pub mod summary;
 pub mod trust;
 pub mod zero_to_fp32;

@@ -4,12 +4,18 @@ use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
 
+use super::remote::RemoteFile;
 use crate::{Error, Result};
 
 /// What a storage back end provides for one file.
 pub trait Bytes: Send + Sync {
     /// Fills all of `buffer`, or fails.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// The file, if it is one whose reads are worth announcing.
+    fn as_remote(&self) -> Option<&RemoteFile> {
+        None
+    }
 }
 
 impl Bytes for Vec<u8> {
@@ -35,6 +41,10 @@ pub struct Extent {
 }
 
 impl Input {
+    pub(super) fn as_remote(&self) -> Option<&RemoteFile> {
+        self.bytes.as_remote()
+    }
+
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         self.bytes.read_at(buffer, offset).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => Error::damaged("the file became shorter while it was being read")

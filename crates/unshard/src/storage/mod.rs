@@ -6,7 +6,9 @@ mod input;
 mod local;
 mod output;
 mod place;
+pub mod remote;
 pub mod scratch;
+pub mod shared;
 mod staging;
 
 pub use input::{Bytes, Extent};

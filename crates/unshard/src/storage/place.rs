@@ -1,15 +1,23 @@
-//! Where a source file or folder is. Readers go through this type alone, so that a new back end is added here.
+//! Where a file or folder is: on a local disk, in a bucket or on the Hub. Readers go through this type alone.
 
 use std::fmt::{self, Display};
+use std::hash::{Hash, Hasher};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::Extent;
 use super::local::LocalFile;
+use super::remote::Remote;
+use super::{Extent, shared, staging};
 use crate::{Error, Result, limits};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place(PathBuf);
+/// A remote place remembers the listings that it, and those derived from it, have fetched.
+#[derive(Clone)]
+pub struct Place {
+    /// A remote one's is its whole address.
+    path: PathBuf,
+    remote: Option<Arc<Remote>>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -19,27 +27,57 @@ pub enum Kind {
 
 impl Place {
     pub fn new(path: &Path) -> Result<Self> {
-        let text = path.to_string_lossy();
-        match ["s3://", "hf://", "gs://", "http://", "https://"].into_iter().find(|scheme| text.starts_with(scheme)) {
-            Some(scheme) => Err(Error::unsupported(format_args!("{scheme} locations are not supported"))
-                .at(text)
-                .hint("use a local or mounted path")),
-            None => Ok(Self(path.to_owned())),
-        }
+        let address = path.to_string_lossy();
+        let Some(remote) = Remote::connect(&address)? else { return Ok(Self { path: path.to_owned(), remote: None }) };
+        let inside = address[remote.root.len()..].to_owned();
+        Ok(Self { path: remote.root.clone().into(), remote: Some(Arc::new(remote)) }.join(&inside))
+    }
+
+    fn with_path(&self, path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), remote: self.remote.clone() }
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
+    }
+
+    /// The store, and this place's key in it.
+    pub(super) fn remote(&self) -> Option<(&Arc<Remote>, &str)> {
+        let remote = self.remote.as_ref()?;
+        Some((remote, self.path.to_str()?[remote.root.len()..].trim_start_matches('/')))
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Fails if `is_file` or `is_folder` ever said no for want of an answer from this place's store.
+    pub fn check_answers(&self) -> Result<()> {
+        self.remote.as_ref().map_or(Ok(()), |remote| remote.check())
     }
 
     pub fn name(&self) -> String {
-        let resolved = || Some(self.0.canonicalize().ok()?.file_name()?.to_owned());
-        self.0.file_name().map(ToOwned::to_owned).or_else(resolved).unwrap_or_default().to_string_lossy().into_owned()
+        let resolved = || Some(self.path.canonicalize().ok()?.file_name()?.to_owned());
+        self.path
+            .file_name()
+            .map(ToOwned::to_owned)
+            .or_else(resolved)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
     }
 
     /// A child whose name came from a listing or from our own code.
     pub fn join(&self, name: &str) -> Self {
-        Self(self.0.join(name))
+        match self.remote {
+            // A key has one spelling.
+            Some(_) => self.with_path(
+                name.split('/')
+                    .filter(|part| !matches!(*part, "" | "."))
+                    .fold(self.path.clone(), |path, part| path.join(part)),
+            ),
+            None => self.with_path(self.path.join(name)),
+        }
     }
 
     /// A descendant whose path came out of a file, and so must not lead elsewhere.
@@ -55,52 +93,76 @@ impl Place {
 
     /// The parent as the user spelled it: in the Hub's cache, a link's siblings are not its target's.
     pub fn parent(&self) -> Self {
-        match (self.0.file_name(), self.0.parent()) {
-            (Some(_), Some(parent)) if parent.as_os_str().is_empty() => Self(".".into()),
-            (Some(_), Some(parent)) => Self(parent.to_owned()),
+        if let Some((remote, key)) = self.remote() {
+            return self.with_path(remote.url(key.rsplit_once('/').map_or("", |(parent, _)| parent)));
+        }
+        match (self.path.file_name(), self.path.parent()) {
+            (Some(_), Some(parent)) if parent.as_os_str().is_empty() => self.with_path("."),
+            (Some(_), Some(parent)) => self.with_path(parent),
             _ => self.join(".."),
         }
     }
 
     /// Where this place leads, if it is a symbolic link.
     pub fn link_target(&self) -> Option<Self> {
-        self.0.is_symlink().then(|| self.0.canonicalize().ok().map(Self))?
+        self.path.is_symlink().then(|| Some(self.with_path(self.path.canonicalize().ok()?)))?
     }
 
     pub fn kind(&self) -> Result<Kind> {
-        let metadata = self.0.metadata().map_err(|cause| Error::io("open", self, cause))?;
-        Ok(if metadata.is_dir() { Kind::Folder } else { Kind::File })
+        let is_folder = match self.remote() {
+            Some((remote, key)) => remote.require(key)?,
+            None => self.path.metadata().map_err(|cause| Error::io("open", self, cause))?.is_dir(),
+        };
+        Ok(if is_folder { Kind::Folder } else { Kind::File })
     }
 
     pub fn is_folder(&self) -> bool {
-        self.0.is_dir()
+        self.remote().map_or_else(|| self.path.is_dir(), |(remote, key)| remote.is_folder(key))
     }
 
     /// True for a dangling link too: that is a file which fails to open, not one that was never saved.
     pub fn is_file(&self) -> bool {
-        self.0.symlink_metadata().is_ok() && !self.0.is_dir()
+        match self.remote() {
+            Some((remote, key)) => remote.file(key).is_some(),
+            None => self.path.symlink_metadata().is_ok() && !self.path.is_dir(),
+        }
     }
 
     /// The size of a file, or 0 if it cannot be told.
     pub fn size(&self) -> u64 {
-        self.0.metadata().map_or(0, |metadata| metadata.len())
+        match self.remote() {
+            Some((remote, key)) => remote.file(key).map_or(0, |object| object.len),
+            None => self.path.metadata().map_or(0, |metadata| metadata.len()),
+        }
     }
 
+    /// Known for local files only.
     pub fn modified(&self) -> Option<SystemTime> {
-        self.0.metadata().and_then(|metadata| metadata.modified()).ok()
+        self.path.metadata().and_then(|metadata| metadata.modified()).ok()
+    }
+
+    /// Changes when this is another file, or the file changes.
+    pub fn identity(&self) -> impl Hash + use<> {
+        let version = self.remote().and_then(|(remote, key)| remote.file(key)?.version);
+        (self.path.canonicalize().unwrap_or_else(|_| self.path.clone()), self.size(), self.modified(), version)
     }
 
     /// The names in this folder, sorted, without macOS's `._*` companions and our own staging folders.
     pub fn list(&self) -> Result<Vec<String>> {
         let mut names = self.list_all()?;
-        names.retain(|name| !name.starts_with("._") && !super::staging::is_staging_name(name));
+        names.retain(|name| {
+            !name.starts_with("._") && !staging::is_staging_name(name) && !name.starts_with(shared::PREFIX)
+        });
         Ok(names)
     }
 
     /// Every name in this folder, sorted. One that is not UTF-8 is altered, and so fails to open.
     pub fn list_all(&self) -> Result<Vec<String>> {
+        if let Some((remote, key)) = self.remote() {
+            return remote.list(key);
+        }
         let mut names = Vec::new();
-        for entry in self.0.read_dir().map_err(|cause| Error::io("list", self, cause))? {
+        for entry in self.path.read_dir().map_err(|cause| Error::io("list", self, cause))? {
             let name = entry.map_err(|cause| Error::io("list", self, cause))?.file_name();
             names.push(name.to_string_lossy().into_owned());
         }
@@ -109,7 +171,12 @@ impl Place {
     }
 
     pub fn open(&self) -> Result<Extent> {
-        let file = LocalFile::open(&self.0).map_err(|cause| Error::io("open", self, cause))?;
+        if let Some((remote, key)) = self.remote() {
+            let file = remote.open(key)?;
+            let len = file.len();
+            return Ok(Extent::whole(self, file, len));
+        }
+        let file = LocalFile::open(&self.path).map_err(|cause| Error::io("open", self, cause))?;
         let len = file.len();
         Ok(Extent::whole(self, file, len))
     }
@@ -133,8 +200,22 @@ impl Place {
     }
 }
 
+impl PartialEq for Place {
+    fn eq(&self, other: &Self) -> bool {
+        self.path == other.path
+    }
+}
+
+impl Eq for Place {}
+
+impl Hash for Place {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.path.hash(hasher);
+    }
+}
+
 impl Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.display().fmt(f)
+        self.path.display().fmt(f)
     }
 }

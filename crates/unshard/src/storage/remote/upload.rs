@@ -1,0 +1,216 @@
+//! Writing to a bucket, where nothing can be renamed.
+//!
+//! 1. The destination must be empty, or hold only what a dead run left: files that its `.unshard.json` lists,
+//!    without the last of them. Those are removed.
+//! 2. Small files are put as they are filled. Large ones are sent in parts, and stay unseen.
+//! 3. Once every byte is sent and every checksum has passed, the large ones are completed.
+//! 4. If every other file is there, the last one, which makes the output recognisable, is put or completed.
+//!
+//! On a failure the parts are discarded and the files removed.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use unshard_remote::{Multipart, S3, Store};
+
+use super::{Remote, error};
+use crate::error::listing;
+use crate::storage::commit::{MANIFEST, listed_in};
+use crate::storage::{Destination, Kind, Place, Sink};
+use crate::{Error, Result, parallel};
+
+const SMALLEST_PART: u64 = 5 << 20;
+const MOST_PARTS: u64 = 10_000;
+
+/// The size of the blocks in which files of at most `largest` bytes must be written.
+pub fn part_size(largest: u64) -> usize {
+    largest.div_ceil(MOST_PARTS).next_multiple_of(1 << 20).max(SMALLEST_PART) as usize
+}
+
+enum State {
+    /// The last file, if it is small, waits here.
+    Held(Vec<u8>),
+    InParts(Arc<Multipart>),
+    Visible,
+}
+
+struct Shared {
+    remote: Arc<Remote>,
+    bucket: Arc<S3>,
+    part_size: usize,
+    /// By key, with their sizes.
+    files: Mutex<HashMap<String, (u64, State)>>,
+}
+
+/// An output being written. Dropping it leaves nothing behind.
+pub struct Upload {
+    shared: Arc<Shared>,
+    key: String,
+    kind: Kind,
+    last: String,
+}
+
+impl Upload {
+    /// `last` names the file that makes the output recognisable. Nothing is checked or sent yet.
+    pub fn new(place: &Place, kind: Kind, last: &str, part_size: usize) -> Result<Self> {
+        let (remote, key) = place.remote().ok_or_else(|| Error::invalid("this is not a bucket").at(place))?;
+        let shared =
+            Shared { remote: remote.clone(), bucket: remote.writable()?.clone(), part_size, files: Mutex::default() };
+        Ok(Self { shared: Arc::new(shared), key: key.to_owned(), kind, last: last.to_owned() })
+    }
+
+    fn key_of(&self, name: &str) -> String {
+        match self.kind {
+            Kind::File => self.key.clone(),
+            Kind::Folder => format!("{}/{name}", self.key).trim_start_matches('/').to_owned(),
+        }
+    }
+
+    /// Fails unless the destination may be written. Returns the keys that a dead run left there.
+    pub fn check(&self, force: bool, sources: &[Place]) -> Result<Vec<String>> {
+        let (Shared { remote, bucket, .. }, url) = (&*self.shared, self.shared.remote.url(&self.key));
+        let taken = |why: &str, hint: &str| Err(Error::exists(why).at(&url).hint(hint));
+        if self.kind == Kind::File {
+            return match bucket.find(&self.key).map_err(|cause| error("open", &url, cause))? {
+                Some(_) if sources.iter().any(|source| source.to_string() == url) => taken(
+                    "the destination is the source",
+                    "source files are never replaced; choose another destination",
+                ),
+                Some(_) if !force => {
+                    taken("it already exists", "pass --force to replace it, or choose another destination")
+                }
+                _ => Ok(Vec::new()),
+            };
+        }
+        let manifest = Place::new(remote.url(&self.key_of(MANIFEST)).as_ref())?;
+        let listed = if manifest.is_file() { listed_in(&manifest.open()?.head(64 << 20)?) } else { Vec::new() };
+        let ours: Vec<String> =
+            listed.iter().map(|name| &**name).chain([MANIFEST]).map(|name| self.key_of(name)).collect();
+        let present = bucket.list_deep(&self.key, ours.len() + 2).map_err(|cause| error("list", &url, cause))?;
+        let mut present: Vec<String> =
+            present.into_iter().map(|object| object.key).filter(|key| *key != self.key).collect();
+        let is_finished = listed.last().is_some_and(|last| present.contains(&self.key_of(last)));
+        let known: std::collections::HashSet<&String> = ours.iter().collect();
+        if is_finished || !present.iter().all(|key| known.contains(key)) {
+            let names = listing(present.iter().map(|key| super::split(key).1));
+            return taken(
+                &format!("the destination is not empty: it holds {names}"),
+                "a bucket has no rename, so not even --force replaces an output; choose a new prefix",
+            );
+        }
+        // If this run dies while clearing too, the list must still be there.
+        present.sort_by_key(|key| *key == self.key_of(MANIFEST));
+        Ok(present)
+    }
+
+    pub fn remove(&self, keys: &[String]) -> Result<()> {
+        keys.iter().try_for_each(|key| self.shared.bucket.delete(key).map_err(|cause| self.shared.failed(key, cause)))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let (shared, last) = (&self.shared, self.key_of(&self.last));
+        let others: Vec<(String, u64)> =
+            shared.files().iter().filter(|(key, _)| **key != last).map(|(key, (len, _))| (key.clone(), *len)).collect();
+        parallel::try_map(&others, |(key, _)| shared.publish(key))?;
+        if self.last_is_alone() {
+            // A second run at this destination would have taken this one for dead, and cleared its files.
+            let present =
+                shared.bucket.list_deep(&self.key, usize::MAX).map_err(|cause| shared.failed(&self.key, cause))?;
+            let present: HashMap<String, u64> = present.into_iter().map(|object| (object.key, object.len)).collect();
+            if present.contains_key(&last) || others.iter().any(|(key, len)| present.get(key) != Some(len)) {
+                shared.files().retain(|_, (_, state)| !matches!(state, State::Visible));
+                return Err(Error::exists("another process is writing here too")
+                    .at(shared.remote.url(&self.key))
+                    .hint("give each run a prefix of its own"));
+            }
+        }
+        shared.publish(&last)?;
+        shared.files().clear();
+        Ok(())
+    }
+
+    /// Whether this is a folder of ours alone, as against one file, or one rank's files among those of others.
+    fn last_is_alone(&self) -> bool {
+        self.kind == Kind::Folder && self.shared.files().contains_key(&self.key_of(MANIFEST))
+    }
+}
+
+impl Shared {
+    fn files(&self) -> std::sync::MutexGuard<'_, HashMap<String, (u64, State)>> {
+        self.files.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn failed(&self, key: &str, cause: std::io::Error) -> Error {
+        error("write", self.remote.url(key), cause)
+    }
+
+    fn publish(&self, key: &str) -> Result<()> {
+        let mut files = self.files();
+        let sent = match files.get_mut(key).map(|(_, state)| state) {
+            Some(State::Held(bytes)) => {
+                let bytes = std::mem::take(bytes);
+                drop(files);
+                self.bucket.put(key, bytes)
+            }
+            Some(State::InParts(parts)) => {
+                let parts = parts.clone();
+                drop(files);
+                self.bucket.complete(&parts)
+            }
+            _ => return Ok(()),
+        };
+        sent.map_err(|cause| self.failed(key, cause))?;
+        self.files().entry(key.to_owned()).and_modify(|(_, state)| *state = State::Visible);
+        Ok(())
+    }
+}
+
+impl Destination for Upload {
+    fn create(&self, name: &str, len: u64) -> Result<Box<dyn Sink>> {
+        let (shared, key) = (self.shared.clone(), self.key_of(name));
+        let parts = (len > shared.part_size as u64).then(|| shared.bucket.begin(&key).map(Arc::new));
+        let parts = parts.transpose().map_err(|cause| shared.failed(&key, cause))?;
+        shared.files().insert(key.clone(), (len, parts.clone().map_or(State::Held(Vec::new()), State::InParts)));
+        Ok(Box::new(ObjectSink { is_last: name == self.last, shared, key, parts }))
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let mut files: Vec<_> = self.shared.files().drain().collect();
+        files.sort_by_key(|(key, _)| *key == self.key_of(MANIFEST));
+        // If the store cannot be reached, one try is enough; the next run clears the rest.
+        let _ = files.iter().try_for_each(|(key, (_, state))| match state {
+            State::Held(_) => Ok(()),
+            State::InParts(parts) => self.shared.bucket.abort(parts),
+            State::Visible => self.shared.bucket.delete(key),
+        });
+    }
+}
+
+struct ObjectSink {
+    shared: Arc<Shared>,
+    key: String,
+    parts: Option<Arc<Multipart>>,
+    is_last: bool,
+}
+
+impl Sink for ObjectSink {
+    fn write_at(&self, block: &[u8], offset: u64) -> Result<()> {
+        let Self { shared, key, .. } = self;
+        match &self.parts {
+            Some(parts) => {
+                let index = offset as usize / shared.part_size;
+                shared.bucket.put_part(parts, index, block.to_vec()).map_err(|cause| shared.failed(key, cause))
+            }
+            None => {
+                shared.files().insert(key.clone(), (block.len() as u64, State::Held(block.to_vec())));
+                Ok(())
+            }
+        }
+    }
+
+    fn finish(&self) -> Result<()> {
+        if self.parts.is_none() && !self.is_last { self.shared.publish(&self.key) } else { Ok(()) }
+    }
+}

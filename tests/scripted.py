@@ -1,0 +1,170 @@
+"""An S3 server and a Hub on loopback that count requests and misbehave on demand."""
+
+import hashlib
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
+
+PAGE = 3
+COMMIT = "c0ffee" * 6 + "c0de"
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: dict
+    headers: dict
+    body: bytes
+    sent: int = 0
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("content-length", 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, unquote(url.path), dict(parse_qsl(url.query, True)), headers, body)
+        with self.server.lock:
+            self.server.requests.append(request)
+            fault = self.server.fault(request)
+            status, headers, body = (fault, {}, b"") if isinstance(fault, int) else self.server.answer(request)
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        body = b"" if self.command == "HEAD" else body[: len(body) // 2] if fault == "cut" else body
+        request.sent, self.close_connection = len(body), fault == "cut"
+        self.wfile.write(body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    """`fault(request)` may return a status to answer with, or "cut" to send half the reply."""
+
+    request_queue_size = 256
+
+    def __init__(self, objects=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.objects, self.requests, self.lock = {} if objects is None else objects, [], threading.Lock()
+        self.fault = lambda request: None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        pass
+
+    def add_folder(self, folder, prefix=""):
+        self.objects |= {prefix + str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+    def bytes_sent(self):
+        return sum(request.sent for request in self.requests)
+
+    def children(self, prefix, deep=False):
+        """The keys under a prefix; one that ends in a slash is a folder."""
+        inside = [key[len(prefix) :] for key in self.objects if key.startswith(prefix)]
+        return sorted({prefix + (name if deep else "".join(name.partition("/")[:2])) for name in inside})
+
+    def tag(self, key):
+        data = self.objects[key]
+        return f'"{hashlib.md5(data[:4096] + data[-4096:]).hexdigest()}"'
+
+    def answer(self, request):
+        return self.content(request, request.path[1:])
+
+    def content(self, request, key):
+        if key not in self.objects:
+            return 404, {}, b""
+        data, headers = self.objects[key], {"ETag": self.tag(key), "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        if "range" not in request.headers:
+            return 200, headers, data
+        first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
+        return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
+
+
+class S3(Server):
+    """Every bucket is the same one. It ignores If-Match, as some servers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.uploads = {}
+
+    def answer(self, request):
+        key, query, tag = request.path[1:].partition("/")[2], request.query, {"ETag": '"written"'}
+        match request.method:
+            case "GET" if "list-type" in query:
+                return 200, {}, self.listing(query).encode()
+            case "GET" | "HEAD":
+                return self.content(request, key)
+            case "POST" if "delete" in query:
+                keys = [part.split("</Key>")[0] for part in request.body.decode().split("<Key>")[1:]]
+                deleted = [f"<Deleted><Key>{key}</Key></Deleted>" for key in keys if [self.objects.pop(key, None)]]
+                return 200, {}, f"<DeleteResult>{''.join(deleted)}</DeleteResult>".encode()
+            case "POST" if "uploads" in query:
+                self.uploads[key] = {}
+                return 200, {}, b"<Result><UploadId>1</UploadId></Result>"
+            case "POST":
+                self.objects[key] = b"".join(part for _, part in sorted(self.uploads.pop(key).items()))
+                return 200, {}, b"<Result><ETag>1</ETag></Result>"
+            case "PUT" if "partNumber" in query:
+                self.uploads[key][int(query["partNumber"])] = request.body
+            case "PUT":
+                self.objects[key] = request.body
+            case "DELETE":
+                (self.uploads if "uploadId" in query else self.objects).pop(key, None)
+        return 200, tag, b""
+
+    def listing(self, query):
+        keys = self.children(query.get("prefix", ""), deep="delimiter" not in query)
+        start = int(query.get("continuation-token", 0))
+        text = f"<NextContinuationToken>{start + PAGE}</NextContinuationToken>" * (start + PAGE < len(keys))
+        for key in sorted(keys[start : start + PAGE], key=lambda key: key.endswith("/")):
+            if key.endswith("/"):
+                text += f"<CommonPrefixes><Prefix>{escape(key)}</Prefix></CommonPrefixes>"
+            else:
+                text += f"<Contents><Key>{escape(key)}</Key><Size>{len(self.objects[key])}</Size>"
+                text += f"<ETag>{self.tag(key)}</ETag><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
+        return f"<ListBucketResult>{text}</ListBucketResult>"
+
+
+class Hub(Server):
+    """One repository, `owner/repo`, whose files are behind a redirect to a second server."""
+
+    def __init__(self):
+        super().__init__()
+        self.storage = Server(self.objects)
+
+    def __exit__(self, *_):
+        self.storage.__exit__()
+        super().__exit__()
+
+    def answer(self, request):
+        path, api = request.path, "/api/models/owner/repo"
+        if path in (f"{api}/revision/main", f"{api}/revision/refs/pr/1"):
+            return 200, {}, json.dumps({"sha": COMMIT}).encode()
+        if path.startswith(tree := f"{api}/tree/{COMMIT}"):
+            keys, start = self.children(f"{path[len(tree) :]}/".lstrip("/")), int(request.query.get("cursor", 0))
+            more = {"Link": f'<{self.url}{quote(path)}?cursor={start + PAGE}>; rel="next"'}
+            page = [self.entry(key) for key in keys[start : start + PAGE]]
+            return 200 if keys else 404, more if start + PAGE < len(keys) else {}, json.dumps(page).encode()
+        if path.startswith(files := f"/owner/repo/resolve/{COMMIT}/"):
+            return 302, {"Location": f"{self.storage.url}/{quote(path[len(files) :])}"}, b""
+        return 404, {}, b""
+
+    def entry(self, key):
+        if key.endswith("/"):
+            return {"type": "directory", "path": key[:-1]}
+        return {"type": "file", "path": key, "size": len(self.objects[key])}
