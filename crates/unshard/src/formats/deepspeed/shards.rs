@@ -201,12 +201,7 @@ impl Shards {
         let value = &self.ranks[0].value;
         let stage = value.get("zero_stage");
         checkpoint.origin.zero_stage = stage.as_u64().or_else(|| stage.as_object()?.args.first()?.as_u64());
-        for key in ["loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad"]
-            .into_iter()
-            .filter(|key| !value.get(key).is_none())
-        {
-            checkpoint.state.insert(key.to_owned(), value.get(key).clone());
-        }
+        keep_scaler(checkpoint, value);
         if self.left_over > 0 {
             let (count, world) = (self.left_over, self.ranks.len());
             checkpoint
@@ -222,4 +217,12 @@ pub fn unsplittable_slot(shard: &Shard, slot: &str, found: &Value) -> Error {
         .at(&shard.place)
         .compare("one value for each element of the partition", found)
         .hint("convert the weights alone, with --no-optimizer")
+}
+
+/// Keeps what the optimizer's wrapper knows of loss scaling and clipping.
+pub fn keep_scaler(checkpoint: &mut Checkpoint, wrapper: &Value) {
+    let is_kept = |(key, value): &(&str, &Value)| {
+        matches!(*key, "loss_scaler" | "dynamic_loss_scale" | "overflow" | "clip_grad") && !value.is_none()
+    };
+    checkpoint.state.extend(wrapper.named().filter(is_kept).map(|(key, value)| (key.to_owned(), value.clone())));
 }

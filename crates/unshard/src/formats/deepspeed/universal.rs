@@ -87,6 +87,9 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
     }
     check_one_step(&optimizer, &zero)?;
     check_rounding(checkpoint, &models[0], &zero)?;
+    for wrapper in [&state, state.get("optimizer_state_dict")] {
+        super::shards::keep_scaler(checkpoint, wrapper);
+    }
     checkpoint.optimizer = Some(optimizer);
     checkpoint.origin.files.push(state_place);
     checkpoint.origin.zero_stage = models[0].configured_stage();
