@@ -226,3 +226,9 @@ def test_bash_completes_a_flag():
     script = run("completions", "bash").stdout
     script += 'COMP_WORDS=(unshard convert --dt); COMP_CWORD=2; _unshard unshard --dt convert; echo "$COMPREPLY"'
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--dtype\n"
+
+
+def test_a_nan_is_a_warning_that_names_its_tensor(tmp_path, out):
+    torch.save({"fine.weight": torch.ones(3), "lost.weight": torch.tensor([1.0, float("nan")])}, tmp_path / "in.pt")
+    (warning,) = run_json("convert", tmp_path / "in.pt", out, "--to=safetensors", "--dtype=bf16")["warnings"]
+    assert "`lost.weight`" in warning and "fine" not in warning

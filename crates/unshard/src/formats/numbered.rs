@@ -39,7 +39,7 @@ pub fn is_flattened(state_dict: &Value) -> bool {
 impl Numbered {
     /// Parameters with equal options are taken for one group, as nothing else tells the groups apart.
     fn read_flattened(state_dict: &Value) -> Self {
-        let mut params: IndexMap<&str, (Vec<(&str, Value)>, Slots)> = IndexMap::new();
+        let mut params: IndexMap<&str, (Vec<_>, Slots)> = IndexMap::new();
         for (key, value) in state_dict.named() {
             let Some((table, (name, field))) =
                 key.split_once('.').and_then(|(table, rest)| Some((table, rest.rsplit_once('.')?)))
