@@ -44,7 +44,13 @@ def running(folder: Path) -> Iterator[str]:
     identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}], "actions": ["Admin"]}
     (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
     ports = dict(zip(("master", "volume", "filer", "s3"), free_ports(4)))
-    command = [ROOT / ".tools" / "bin" / "weed", f"-logdir={folder}", "server", "-s3", f"-dir={folder}"]
+    command: list[str | Path] = [
+        ROOT / ".tools" / "bin" / "weed",
+        f"-logdir={folder}",
+        "server",
+        "-s3",
+        f"-dir={folder}",
+    ]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
     command += [
         "-master.telemetry=false",
@@ -57,7 +63,7 @@ def running(folder: Path) -> Iterator[str]:
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server:
         try:
             # The first write also waits for a volume.
-            probe = [
+            probe: list[str | Path] = [
                 RCLONE,
                 "copyto",
                 "--retries=1",

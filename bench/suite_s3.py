@@ -8,7 +8,7 @@ import threading
 import time
 
 import s3_server
-from harness import UNSHARD, Bench, Case
+from harness import UNSHARD, Bench, Case, Command
 from s3_server import BUCKET, RCLONE
 
 LATENCY = 0.030
@@ -56,7 +56,14 @@ with Bench(__doc__) as bench:
         direct = s3_server.environment(endpoint)
         subprocess.run([RCLONE, "copy", source, f"s3:{BUCKET}/run"], env=direct, check=True)
         # Four objects, as there are four ranks, so that rclone works on several at once too.
-        weights = [UNSHARD, "convert", source, f"s3://{BUCKET}/weights", "--to=safetensors", "--max-shard-size=380MB"]
+        weights: Command = [
+            UNSHARD,
+            "convert",
+            source,
+            f"s3://{BUCKET}/weights",
+            "--to=safetensors",
+            "--max-shard-size=380MB",
+        ]
         subprocess.run(weights, env=direct, check=True, capture_output=True)
         os.environ.clear()
         os.environ.update(s3_server.environment(slowed(endpoint)))

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import pytest
+import s3_server
 from support import FIXTURES, ROOT
 
 pytest.register_assert_rewrite("conformance")
@@ -30,3 +31,10 @@ def out(tmp_path):
     """A destination with an empty parent, so that anything left behind shows."""
     (tmp_path / "outputs").mkdir()
     return tmp_path / "outputs" / "out"
+
+
+@pytest.fixture(scope="session")
+def s3_environment(tmp_path_factory):
+    """Variables that lead to a real S3 server on loopback."""
+    with s3_server.running(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        yield s3_server.environment(endpoint)

@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-import s3_server
 import torch
 from s3_server import BUCKET, RCLONE
 from support import FIXTURES, about, run, run_json, snapshot, source_of
@@ -12,10 +11,9 @@ CASES = ["deepspeed/trainer-opt-tied-zero3-w2", "deepspeed/universal-from-zero2-
 CASES += ["pytorch/ranks-fsdp2", "pytorch/torch-legacy", "megatron/mcore-dist-llama-tp2pp2"]
 
 
-@pytest.fixture(scope="module")
-def env(tmp_path_factory):
-    with s3_server.running(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
-        yield s3_server.environment(endpoint)
+@pytest.fixture
+def env(s3_environment):
+    return s3_environment
 
 
 def copy(source, destination, env):

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 
 use crate::checkpoint::FileLayout;
 use crate::engine::{self, Budget};
-use crate::storage::{Destination, LocalSink, Place, Sink, sync_folder};
+use crate::storage::remote::{self, Upload};
+use crate::storage::{Destination, Kind, LocalSink, Place, Sink, sync_folder};
 use crate::{Error, Result};
 
 const MEMORY: u64 = 48 << 20;
@@ -35,10 +36,18 @@ impl Destination for Folder<'_> {
 
 /// Adds files to a folder that other ranks write to as well. `manifest`, one of them, appears last and whole.
 pub fn write(place: &Place, layout: &[FileLayout], manifest: &str) -> Result<()> {
+    let budget = Budget::new(MEMORY, Some(THREADS))?;
+    if place.is_remote() {
+        let part_size = remote::part_size(layout.iter().map(FileLayout::len).max().unwrap_or(0));
+        let upload = Upload::new(place, Kind::Folder, manifest, part_size)?;
+        engine::write(layout, &upload, budget.for_upload(MEMORY, Some(THREADS), part_size).0, &mut |_| {
+            ControlFlow::Continue(())
+        })?;
+        return upload.finish();
+    }
     let (folder, path) = (Folder { place, manifest }, place.path());
     let failed = |cause| Error::io("write", place, cause);
     fs::create_dir_all(path).map_err(failed)?;
-    let budget = Budget::new(MEMORY, Some(THREADS))?;
     engine::write(layout, &folder, budget, &mut |_| ControlFlow::Continue(())).inspect_err(|_| {
         // After a full disk, the next save needs the room.
         layout.iter().for_each(|file| drop(fs::remove_file(folder.path_while_written(&file.name))));
@@ -50,12 +59,18 @@ pub fn write(place: &Place, layout: &[FileLayout], manifest: &str) -> Result<()>
 
 /// Creates an empty file, and the folders above it.
 pub fn touch(file: &Place) -> Result<()> {
+    if file.is_remote() {
+        return remote::touch(file);
+    }
     let created = fs::create_dir_all(file.parent().path()).and_then(|()| fs::write(file.path(), []));
     created.map_err(|cause| Error::io("write", file, cause))
 }
 
 /// The files are gone for good when this returns.
 pub fn remove(folder: &Place, names: &[String]) -> Result<()> {
+    if folder.is_remote() {
+        return names.iter().try_for_each(|name| remote::remove(&folder.join(name)));
+    }
     let removed = names.iter().try_for_each(|name| fs::remove_file(folder.join(name).path()));
     removed.and_then(|()| sync_folder(folder.path())).map_err(|cause| Error::io("remove", folder, cause))
 }

@@ -19,7 +19,7 @@ pub mod visit;
 mod workers;
 
 pub use copy::{Budget, write};
-pub use reader::{Reader, check_checksums, read};
+pub use reader::{check_checksums, read};
 pub use workers::Progress;
 
 #[cfg(test)]

@@ -10,13 +10,13 @@ use crate::checkpoint::Tensor;
 
 /// Checks an entry's checksum once all of it has been read, by any threads in any order.
 #[derive(Default)]
-pub struct Reader {
+struct Reader {
     ledger: Ledger,
 }
 
 impl Reader {
     /// Fills `out` with row-major `elements` of `tensor`. `window` is scratch space that a thread can reuse.
-    pub fn read_into(
+    fn read_into(
         &self,
         name: &str,
         tensor: &Tensor,
@@ -31,7 +31,7 @@ impl Reader {
     }
 
     /// Reads and checks the rest of every entry that was begun.
-    pub fn finish(&self) -> Result<()> {
+    fn finish(&self) -> Result<()> {
         let mut window = Vec::new();
         let gaps = self.ledger.gaps(u64::MAX / 2);
         gaps.into_iter().try_for_each(|(entry, gap)| self.ledger.read_gap(&entry, gap, LARGEST_WINDOW, &mut window))

@@ -40,7 +40,8 @@ pub fn open(source: &Place, reading: &Reading) -> Result<Checkpoint> {
             .at(source)
             .hint("leave --key out"));
     }
-    if checkpoint.weights.is_empty() {
+    // A `Checkpointer` may save state without a model, on purpose.
+    if checkpoint.weights.is_empty() && checkpoint.origin.format != "unshard" {
         let hint = "a save from inside ZeRO-3 or FSDP without gathering leaves such a file; convert the run's own folder instead";
         return Err(Error::incomplete("the checkpoint holds no tensors").at(source).hint(hint));
     }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use unshard_remote::{Hub, Object, S3, Store};
 
 pub use file::{RemoteFile, prefetch};
-pub use upload::{Upload, part_size};
+pub use upload::*;
 
 use crate::{Error, Result};
 

@@ -27,6 +27,23 @@ pub fn part_size(largest: u64) -> usize {
     largest.div_ceil(MOST_PARTS).next_multiple_of(1 << 20).max(SMALLEST_PART) as usize
 }
 
+fn bucket_of(place: &Place) -> Result<(&Arc<Remote>, &Arc<S3>, &str)> {
+    let (remote, key) = place.remote().ok_or_else(|| Error::invalid("this is not a bucket").at(place))?;
+    Ok((remote, remote.writable()?, key))
+}
+
+#[cfg(feature = "binding")]
+pub fn touch(file: &Place) -> Result<()> {
+    let (_, bucket, key) = bucket_of(file)?;
+    bucket.put(key, Vec::new()).map_err(|cause| error("write", file, cause))
+}
+
+#[cfg(feature = "binding")]
+pub fn remove(file: &Place) -> Result<()> {
+    let (_, bucket, key) = bucket_of(file)?;
+    bucket.delete(key).map_err(|cause| error("remove", file, cause))
+}
+
 enum State {
     /// The last file, if it is small, waits here.
     Held(Vec<u8>),
@@ -53,9 +70,8 @@ pub struct Upload {
 impl Upload {
     /// `last` names the file that makes the output recognisable. Nothing is checked or sent yet.
     pub fn new(place: &Place, kind: Kind, last: &str, part_size: usize) -> Result<Self> {
-        let (remote, key) = place.remote().ok_or_else(|| Error::invalid("this is not a bucket").at(place))?;
-        let shared =
-            Shared { remote: remote.clone(), bucket: remote.writable()?.clone(), part_size, files: Mutex::default() };
+        let (remote, bucket, key) = bucket_of(place)?;
+        let shared = Shared { remote: remote.clone(), bucket: bucket.clone(), part_size, files: Mutex::default() };
         Ok(Self { shared: Arc::new(shared), key: key.to_owned(), kind, last: last.to_owned() })
     }
 
