@@ -6,6 +6,7 @@ use std::path::Path;
 use super::files;
 use crate::Result;
 use crate::checkpoint::{Tensor, checked_count};
+use crate::formats::Reading;
 use crate::formats::unshard::contents::parse_dtype;
 use crate::formats::unshard::manifest::{self, Manifest};
 use crate::formats::unshard::{self, SaveId, write};
@@ -70,7 +71,7 @@ pub fn prune(run: &Path, keep: usize) -> Vec<String> {
             remove(&save.place)
         } else if save.is_finished {
             // Several ranks' emergency saves of one step are one checkpoint's worth of safety.
-            save.open().map(|_| kept.extend([(save.id.attempt, save.id.step)]))
+            unshard::read(&save.place, &Reading::default()).map(|_| kept.extend([(save.id.attempt, save.id.step)]))
         } else {
             Ok(())
         };

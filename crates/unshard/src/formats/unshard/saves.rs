@@ -3,8 +3,6 @@
 use super::manifest::{self, Manifest};
 use super::read;
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::formats::Reading;
 use crate::storage::Place;
 
 /// `step-S-attempt-A-TOKEN[-again-N][-alone-RANK]`. The fields are in the order that makes the greater the newer.
@@ -49,11 +47,6 @@ pub struct Save {
 }
 
 impl Save {
-    /// Reads the indexes. The error says why the save is incomplete or damaged.
-    pub fn open(&self) -> Result<Checkpoint> {
-        read::read(&self.place, &Reading::default())
-    }
-
     fn at(place: Place) -> Option<Self> {
         let names = place.list().ok()?;
         // A folder that was renamed, or written by a conversion, has its id only inside.
