@@ -7,7 +7,6 @@ import sys
 from harness import HERE, Bench
 
 with Bench(__doc__) as bench:
-    subprocess.run([HERE.parent / "scripts" / "build-extension", "--release"], check=True)
     for world in (1, 2):
         launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}", "--master-addr=127.0.0.1"]
         job = [str(HERE / "training_job.py"), str(bench.out), str(bench.runs), "cold" if bench.cold else "warm"]

@@ -13,7 +13,7 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="
 def pytest_configure(config):
     is_worker = hasattr(config, "workerinput")
     if not is_worker and "UNSHARD" not in os.environ:
-        subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROOT, check=True)
+        subprocess.run([ROOT / "scripts" / "build"], check=True)
 
 
 @pytest.fixture
