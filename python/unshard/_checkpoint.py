@@ -26,6 +26,8 @@ class Checkpoint:
         self._contents = index["manifest"]["checkpoint"]
         self._rank_state = {int(rank): state for rank, state in index["manifest"]["rank_state"].items()}
         self._optimizer_withheld = index["optimizer_withheld"]
+        self._model_key: str | None = index["model_key"]
+        self._optimizer_keys: list[str] = index["optimizer_keys"]
         self.path: str = index["path"]
         """The file or folder that was read, after following `latest` and the like."""
         self.format: str = self._contents["origin"]["format"]

@@ -23,17 +23,28 @@ _KEEP = object()
 _TORCH_OPTIONS = (*EXECUTION_OPTIONS, "amsgrad", "maximize", "decoupled_weight_decay")
 
 
+class _Described(dict[str, Any]):
+    """Also answers to `unlisted` keys, which a planner that loads everything then does not load twice."""
+
+    unlisted: dict[str, Any]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self.unlisted
+
+    def __missing__(self, key: str) -> Any:
+        return self.unlisted[key]
+
+
 class StorageReader(dcp.StorageReader):
     """Presents `src` as `{model_key: ..., optimizer_key: ..., **other state}`, named as by `get_state_dict`.
 
-    A key can be a dotted path, or "" for the top. Other keywords go to `unshard.open`.
+    A key can be a dotted path, or "" for the top. The keys that `src` was saved under are answered too, and so are
+    the weights' bare names. Other keywords go to `unshard.open`.
     """
 
     def __init__(self, src: Path, model_key: str = "model", optimizer_key: str = "optimizer", **options: Any) -> None:
         self._src = src
-        self._model_path, self._optimizer_path = (
-            tuple(filter(None, key.split("."))) for key in (model_key, optimizer_key)
-        )
+        self._model_path, self._optimizer_path = _path(model_key), _path(optimizer_key)
         self._options = options
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
@@ -45,18 +56,24 @@ class StorageReader(dcp.StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         self._checkpoint = open(self._src, **self._options)
-        leaves = {".".join(map(str, path)): (path, value) for path, value in self._leaves(self._checkpoint)}
-        self._values = {key: value for key, (_, value) in leaves.items()}
-        described = {key: _describe(value) for key, value in self._values.items()}
+        leaves = _by_key(self._leaves(self._checkpoint, self._model_path, self._optimizer_path))
+        # For a state dict that is laid out as the saved one was, or is the model's own.
+        model_key, optimizer_keys = self._checkpoint._model_key or "", self._checkpoint._optimizer_keys
+        optimizer_path = _path(optimizer_keys[0]) if len(optimizer_keys) == 1 else self._optimizer_path
+        others = _by_key(_flatten((), self._checkpoint.weights))
+        others |= _by_key(self._leaves(self._checkpoint, _path(model_key), optimizer_path))
+        self._values = {key: value for key, (_, value) in (others | leaves).items()}
+        described = _Described({key: _describe(value) for key, (_, value) in leaves.items()})
+        described.unlisted = {key: _describe(value) for key, (_, value) in others.items() if key not in leaves}
         return dcp.Metadata(described, planner_data={key: path for key, (path, _) in leaves.items()})
 
-    def _leaves(self, checkpoint: Checkpoint) -> Iterator[tuple[KeyPath, Any]]:
+    def _leaves(self, checkpoint: Checkpoint, model: KeyPath, optimizer: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield from _flatten((), checkpoint.state)
-        yield from _flatten(self._model_path, checkpoint.weights)
+        yield from _flatten(model, checkpoint.weights)
         if checkpoint._contents["optimizer"]:
             groups = [dict.fromkeys(_TORCH_OPTIONS, _KEEP) | group for group in checkpoint.param_groups]
             state = slots_with_steps(checkpoint.optimizer, checkpoint.param_groups)
-            yield from _flatten(self._optimizer_path, {"state": state, "param_groups": groups})
+            yield from _flatten(optimizer, {"state": state, "param_groups": groups})
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """There is nothing to do: each rank has opened the checkpoint to read the metadata."""
@@ -90,6 +107,14 @@ class StorageReader(dcp.StorageReader):
         done = Future()
         done.set_result(None)
         return done
+
+
+def _path(key: str) -> KeyPath:
+    return tuple(filter(None, key.split(".")))
+
+
+def _by_key(leaves: Iterator[tuple[KeyPath, Any]]) -> dict[str, tuple[KeyPath, Any]]:
+    return {".".join(map(str, path)): (path, value) for path, value in leaves}
 
 
 def _is_branch(value: Any) -> bool:

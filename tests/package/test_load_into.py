@@ -1,6 +1,9 @@
 """`load_into` and the DCP reader, judged by `from_pretrained` and by torch's own gathering."""
 
+import functools
+
 import accelerate
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -80,6 +83,83 @@ def test_a_tie_that_accelerate_broke_is_restored():
     assert model.lm_head.weight is model.model.decoder.embed_tokens.weight
 
 
+def test_a_weight_that_is_stored_twice_is_tied_only_if_it_is_equal(tmp_path):
+    state = {name: tensor.clone() for name, tensor in OPTForCausalLM.from_pretrained(OPT).state_dict().items()}
+    for is_equal in (True, False):
+        torch.save(state, tmp_path / "model.pt")
+        with accelerate.init_empty_weights():
+            model = OPTForCausalLM(AutoConfig.from_pretrained(OPT))
+        load_into(model, tmp_path / "model.pt")
+        assert (model.lm_head.weight is model.model.decoder.embed_tokens.weight) == is_equal
+        assert_same(model.state_dict(), state)
+        state["lm_head.weight"] += 1
+    with pytest.raises(unshard.MismatchError, match="`lm_head.weight` are one tensor in the model"):
+        load_into(on_meta(OPT), tmp_path / "model.pt")
+
+
+def test_published_experts_fill_fused_weights_in_any_placement():
+    source = source_of("pytorch/hf-mixtral")
+    wanted = AutoModelForCausalLM.from_pretrained(source).state_dict()
+
+    def work(rank):
+        for dim in (0, 1, 2):
+            model = fully_shard(on_meta(source), shard_placement_fn=lambda p, dim=dim: Shard(dim * (p.ndim == 3)))
+            load_into(model, source)
+            assert_same(whole_state(model), wanted)
+
+    on_ranks(2, work)
+    model = on_meta(source)
+    load_into(model, source)
+    assert_same(model.state_dict(), wanted)
+
+
+def test_a_peft_model_takes_its_adapter_and_its_base(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    trained = peft.get_peft_model(OPTForCausalLM.from_pretrained(OPT), config)
+    trained.save_pretrained(tmp_path)
+    model = peft.get_peft_model(OPTForCausalLM(AutoConfig.from_pretrained(OPT)), config)
+    for source in (OPT, tmp_path):
+        assert not load_into(model, source, strict=False).unexpected_keys
+    assert_same(model.state_dict(), trained.state_dict())
+
+
+def test_buffers_of_older_transformers_are_passed_over(tmp_path):
+    state = expected(LLAMA) | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    torch.save(state, tmp_path / "model.pt")
+    model = on_meta(source_of(LLAMA), dtype=torch.float32)
+    load_into(model, tmp_path / "model.pt")
+    assert_same(model.state_dict(), expected(LLAMA))
+
+
+def test_other_meta_modules(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.out = nn.LSTM(3, 4), nn.utils.spectral_norm(nn.Linear(4, 2))
+            self.out.register_buffer("shift", torch.empty(2), persistent=False)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            self.out.shift.fill_(7)
+
+        def forward(self, inputs):
+            return self.out(self.lstm(inputs)[0]) + self.out.shift
+
+    source, inputs = Model(), torch.randn(5, 3)
+    torch.save(source.state_dict(), tmp_path / "model.pt")
+    with torch.device("meta"):
+        model = Model()
+    load_into(model, tmp_path / "model.pt")
+    assert torch.equal(model(inputs), source(inputs))
+
+
+def test_loading_nothing_is_not_silent(saved):
+    with pytest.warns(UserWarning, match="no weight was loaded"):
+        load_into(nn.ParameterDict({"other": torch.ones(1)}), saved[0], strict=False)
+    with pytest.raises(unshard.Error, match="ModuleDict"):
+        load_into([nn.Linear(1, 1)], saved[0])
+
+
 def test_rotary_frequencies_are_rebuilt():
     source = source_of("pytorch/hf-tied")
     model, random_state = on_meta(source), torch.get_rng_state()
@@ -136,6 +216,26 @@ def test_zero_state_goes_into_torch_s_adamw(dtype):
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
     assert {int(slots["step"]) for slots in optimizer.state.values()} == {4}
+
+
+def test_fp32_parameters_get_the_masters_of_fp8_weights():
+    case, model = "megatron/msamp-seed-rank0-dp1", nn.Module()
+    for name, tensor in expected(case).items():
+        *path, leaf = name.split(".")
+        owner = functools.reduce(lambda module, part: module._modules.setdefault(part, nn.Module()), path, model)
+        owner.register_buffer(leaf, torch.zeros_like(tensor))
+    load_into(model, source_of(case))
+    assert_same(model.state_dict(), expected(case))
+
+
+def test_other_groups_get_the_state_and_the_settings_that_agree():
+    model = on_meta(source_of(LLAMA), dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
+    with pytest.warns(UserWarning, match="keeps its own `weight_decay`$"):
+        load_into(model, source_of(LLAMA), optimizer)
+    found, wanted = whole_state(model, optimizer), expected(LLAMA, "optimizer")
+    assert_same({name: found[name] for name in wanted}, wanted)
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [(0.01, 0.5)]
 
 
 def test_a_mismatch_names_the_nearest_and_changes_nothing(saved):
@@ -249,3 +349,14 @@ def test_dcp_gets_other_state_and_takes_other_planners(tmp_path):
     dcp.load(state, storage_reader=StorageReader(tmp_path / "run.pt", model_key=""), planner=Staging())
     assert state.pop("scheduler") == {"epoch": 7, "rates": [0.1]}
     assert_same(state, weights)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_dcp_also_finds_the_saved_keys_and_bare_names():
+    case = "pytorch/dcp-stateful-app"
+    weights, slots = expected(case), expected(case, "optimizer")
+    model, bare, state = ({k: torch.zeros_like(t) for k, t in each.items()} for each in (weights, weights, slots))
+    dcp.load({"app": {"model": model, "optim": {"state": state}}}, storage_reader=StorageReader(source_of(case)))
+    dcp.load(bare, storage_reader=StorageReader(source_of(case)))
+    for found, wanted in [(model, weights), (bare, weights), (state, slots)]:
+        assert_same(found, wanted)

@@ -1,7 +1,11 @@
 """`load_into`: plan, check, and only then change the model."""
 
 import dataclasses
+import math
+import re
 import warnings
+from collections import ChainMap
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -9,10 +13,12 @@ from torch import nn
 
 from .._checkpoint import Checkpoint, Path, open
 from .._errors import MismatchError, inert, listing
-from . import _meta, _metrics, _names
-from ._model import Entry, Optimizers, entries, modules, unwrap_optimizers
+from .._tensor import Tensor
+from . import _meta, _metrics, _names, _published
+from ._model import Entry, Optimizers, entries, modules, unwrap_optimizers, without_wrappers
 from ._optimizer import OptimizerLoad
-from ._shards import check_plain, dtype_name, is_dtensor, shards
+from ._revive import revive
+from ._shards import as_bytes, check_plain, dtype_name, is_dtensor, shards
 from ._transfer import Transfer
 
 Device: TypeAlias = torch.device | str | int | None
@@ -53,16 +59,18 @@ def load(
     optimizers = unwrap_optimizers(optimizer)
     plan = _Plan(model, checkpoint, optimizers)
     optimizer_load = OptimizerLoad(optimizers, plan.state, plan.sources, checkpoint) if optimizers else None
-    problems, mismatches = plan.problems, plan.mismatches() if strict else []
+    problems, mismatches = plan.problems, (plan.mismatches() if strict else []) + plan.split_ties()
+    notes = plan.notes
     if optimizer_load:
+        notes += optimizer_load.notes
         problems += optimizer_load.problems
         mismatches += optimizer_load.mismatches
     if problems or (strict and mismatches):
         hint = "check that this is the model that was saved" if problems else "pass strict=False to load what fits"
         lines = listing((mismatches if strict else []) + problems, "\n  ", 24)
         raise MismatchError(f"{checkpoint.path} does not fit, so nothing was loaded:\n  {lines}", hint=hint)
-    for mismatch in mismatches:
-        warnings.warn(inert(mismatch), stacklevel=4)
+    for note in mismatches + notes:
+        warnings.warn(inert(note), stacklevel=4)
 
     plan.prepare(_meta.default_device(model) if device is None else torch.device(device))
     plan.request(transfer)
@@ -87,23 +95,48 @@ class _Plan:
             for name in metric._defaults
         }
         self._others = {name: entry for name, entry in self.state.items() if not entry.is_weight} | metric_states
-        theirs = dict.fromkeys([*checkpoint.weights, *checkpoint._contents["state"]])
-        prefixes = (getattr(module, "base_model_prefix", None) for _, module in modules(model))
-        matched = _names.match(self._weights | self._others, theirs, next(filter(None, prefixes), None))
+        matched, self._fused = self._match()
         self.sources = {name: matched[name] for name in self._weights if matched.get(name) in checkpoint.weights}
         self._other_sources = {name: matched[name] for name in self._others if name in matched}
+        self.notes: list[str] = []
+        if absent := [f"`{name}`" for name in self.state if name in self._others and name not in matched]:
+            self.notes.append(f"the checkpoint lacks {listing(absent)}, which stays as it is")
+        if self._weights and not self.sources and not self._fused:
+            self.notes.append(f"no name in {checkpoint.path} is one of the model's, so no weight was loaded")
         trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         self._ties = self._restore_ties(trained)
 
-        covered = {id(self._weights[name].value) for name in self.sources}
+        covered = {id(self._weights[name].value) for name in [*self.sources, *self._fused]}
         self.missing = [name for name, entry in self._weights.items() if id(entry.value) not in covered]
         used = {checkpoint.tied.get(other, other) for other in matched.values()}
+        used.update(*(names for experts in self._fused.values() for names in experts))
         transient = [prefix + name for prefix, module in modules(model) for name in module._non_persistent_buffers_set]
         unused = [name for name in checkpoint.weights if checkpoint.tied.get(name, name) not in used]
         # DeepSpeed and older models save buffers that this model computes.
+        obsolete = _published.obsolete(model) if unused else []
+        unused = [name for name in unused if not any(re.search(pattern, name) for pattern in obsolete)]
         self.unexpected = [name for name in unused if not _is_among(name, transient)]
         self._rebuilt, lost = _meta.rebuild_transient(model)
         self.problems = self._find_problems(lost)
+
+    def _match(self) -> tuple[dict[str, str], dict[str, _published.Experts]]:
+        """Under the names as they are, or as they are published if more of those pair up."""
+        ours, weights = self._weights | self._others, self._checkpoint.weights
+        # Opening drops wrappers from the weights' names, but cannot tell a module's extra state from the run's.
+        state = {bare: name for name in self._checkpoint._contents["state"] for bare in (name, without_wrappers(name))}
+        prefixes = (getattr(module, "base_model_prefix", None) for _, module in modules(self._model))
+        base_prefix = next(filter(None, prefixes), None)
+        theirs = state | {name: name for name in weights}
+        matched = {name: theirs[other] for name, other in _names.match(ours, theirs, base_prefix).items()}
+        if self._weights.keys() <= matched.keys() or weights.keys() <= set(matched.values()):
+            return matched, {}
+        live, loaded = _published.without_adapters(self._model, ours), _published.as_loaded(self._model, weights)
+        loaded = {**state, **loaded}
+        published = {live[name]: loaded[other] for name, other in _names.match(live, loaded, base_prefix).items()}
+        if len(published) <= len(matched):
+            return matched, {}
+        fused = {name: other for name, other in published.items() if isinstance(other, list)}
+        return {name: other for name, other in published.items() if isinstance(other, str)}, fused
 
     def _restore_ties(self, trained: set[int]) -> dict[str, str]:
         """The names that were meant to share a tensor and do not, each with the name to share with."""
@@ -116,13 +149,42 @@ class _Plan:
         for alias, owner in pairs:
             found = [self.sources[name] for name in (owner, alias) if name in self.sources]
             first, second = weights[owner].value, weights[alias].value
-            if len({tied.get(other, other) for other in found}) != 1 or first.shape != second.shape:
+            # Some formats store a tied weight twice, unmarked.
+            is_one = len({tied.get(other, other) for other in found}) == 1
+            if first.shape != second.shape or not (is_one or (found and second.is_meta and self._look_equal(*found))):
                 continue
             self.sources |= {name: self.sources.get(name, found[0]) for name in (owner, alias)}
-            # FSDP and an optimizer hold on to the objects, so there the two only get equal values.
-            if first is not second and not (is_dtensor(first) or is_dtensor(second) or id(second) in trained):
+            if first is second:
+                continue
+            # FSDP and an optimizer hold on to the objects.
+            if is_dtensor(first) or is_dtensor(second) or id(second) in trained:
+                self.notes.append(
+                    f"`{alias}` gets the values of `{owner}` but will be trained apart from it: tie them before the "
+                    "model is sharded and its optimizer is built"
+                )
+            else:
                 ties[alias] = owner
         return ties
+
+    def _look_equal(self, one: str, other: str) -> bool:
+        """From rows spread over them. Weights that were trained apart differ nearly everywhere."""
+        first, second = self._checkpoint.weights[one], self._checkpoint.weights[other]
+        if first._key == second._key or first.shape != second.shape:
+            return first.shape == second.shape
+        for place in _samples(first):
+            values = first[place].torch()
+            if not torch.equal(as_bytes(values), as_bytes(second[place].torch().to(values.dtype))):
+                return False
+        return True
+
+    def split_ties(self) -> list[str]:
+        firsts: dict[int, str] = {}
+        pairs = [(firsts.setdefault(id(self._weights[name].value), name), name) for name in self.sources]
+        return [
+            f"`{first}` and `{name}` are one tensor in the model but differ in the checkpoint, so only the first fits"
+            for first, name in pairs
+            if not self._look_equal(self.sources[first], self.sources[name])
+        ]
 
     def _find_problems(self, lost: list[str]) -> list[str]:
         problems = []
@@ -134,6 +196,12 @@ class _Plan:
                 problems.append(f"`{other}` is {opaque}, which cannot be read")
             elif tuple(tensor.shape) != stored.shape:
                 problems.append(f"`{name}` has shape {tuple(tensor.shape)}, and the saved one {stored.shape}")
+        for name, experts in self._fused.items():
+            tensor, shape = self._weights[name].value, _published.fused_shape(experts, self._checkpoint.weights)
+            check_plain(name, tensor)
+            shards(name, tensor)
+            if tuple(tensor.shape) != shape:
+                problems.append(f"`{name}` has shape {tuple(tensor.shape)}, and the saved experts {shape or 'differ'}")
         if hollow := [f"`{name}`" for name in self.missing if self._weights[name].value.is_meta]:
             problems.append(f"{listing(hollow)} would stay on the meta device")
         if lost:
@@ -162,7 +230,7 @@ class _Plan:
             # `init_empty_weights` leaves buffers real, on the CPU.
             module._buffers.update({n: b.to(device) for n, b in module._buffers.items() if b is not None and b.is_cpu})
         for entry in self._weights.values():
-            entry.value = getattr(entry.module, entry.attribute)
+            entry.value = ChainMap(entry.module._parameters, entry.module._buffers)[entry.attribute]
 
     def request(self, transfer: Transfer) -> None:
         done = set()
@@ -170,20 +238,36 @@ class _Plan:
             tensor = self._weights[name].value
             if id(tensor) not in done:
                 done.add(id(tensor))
-                stored = self._checkpoint._weight(other, stored=True)
-                is_same_dtype = stored.dtype == dtype_name(tensor.dtype)
-                transfer.add_shards(name, stored if is_same_dtype else self._checkpoint.weights[other], tensor)
+                transfer.add_shards(name, self._best_copy(other, tensor), tensor)
+        for name, experts in self._fused.items():
+            tensor = self._weights[name].value
+            pieces = [[self._best_copy(other, tensor) for other in names] for names in experts]
+            _published.add_fused(transfer, name, pieces, tensor)
+
+    def _best_copy(self, other: str, target: torch.Tensor) -> Tensor:
+        stored, master = self._checkpoint._weight(other, stored=True), self._checkpoint.weights[other]
+        # Scaled 8-bit weights read as float32 too, without the master's precision.
+        return stored if stored.dtype == dtype_name(target.dtype) != master.dtype else master
 
     def install_other_state(self, transfer: Transfer) -> None:
         by_module: dict[nn.Module, dict[str, Any]] = {}
         for name, other in self._other_sources.items():
             entry, weight = self._others[name], self._checkpoint.weights.get(other)
             json = self._checkpoint._contents["state"][other] if weight is None else {"tensor": weight._key}
-            by_module.setdefault(entry.module, {})[entry.attribute] = transfer.value(json)
+            by_module.setdefault(entry.module, {})[entry.attribute] = revive(
+                transfer.value(json), partial(getattr, entry, "value")
+            )
         for module, values in by_module.items():
             device = getattr(module, "device", None) if hasattr(module, "_defaults") else None
             placed = {key: value.to(device) if torch.is_tensor(value) else value for key, value in values.items()}
             module._load_from_state_dict(placed, "", {}, False, [], [], [])
+
+
+def _samples(tensor: Tensor) -> list[Any]:
+    if not tensor.shape:
+        return [...]
+    rows = max(4096 // max(math.prod(tensor.shape[1:]), 1), 1)
+    return [slice(start, start + rows) for start in range(0, len(tensor), max(len(tensor) // 8, rows))]
 
 
 def _is_among(saved: str, names: list[str]) -> bool:

@@ -1,7 +1,8 @@
 """Gives a model that was built on the meta device its memory, and the values that no checkpoint holds."""
 
 import copy
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,10 @@ Rebuilt = list[tuple[nn.Module, str, torch.Tensor]]
 
 def materialise(model: nn.Module, tensors: list[torch.Tensor], device: torch.device | None) -> None:
     """In place, so that ties and an optimizer that was built earlier keep holding the same objects."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)] if tensors else []
+    for module in recurrent:
+        # A tensor with a weak reference to it cannot be swapped.
+        module._flat_weight_refs = []
     for tensor in tensors:
         if tensor.is_meta:
             empty = torch.empty_like(tensor, device=device or _home(tensor))
@@ -23,6 +28,8 @@ def materialise(model: nn.Module, tensors: list[torch.Tensor], device: torch.dev
                 empty = nn.Parameter(empty, tensor.requires_grad)
             vars(empty).update({key: value for key, value in vars(tensor).items() if key not in vars(empty)})
             torch.utils.swap_tensors(tensor, empty)
+    for module in recurrent:
+        module._init_flat_weights()
     if tensors and fsdp_modules(model):
         # This is where FSDP pads uneven shards, and takes up their new memory.
         model._apply(lambda tensor: tensor)
@@ -44,24 +51,42 @@ def rebuild_transient(model: nn.Module) -> tuple[Rebuilt, list[str]]:
     The model is not changed.
     """
     rebuilt: Rebuilt = []
-    lost: list[str] = []
     named = list(modules(model))
-    for prefix, module in {id(module): (prefix, module) for prefix, module in named}.values():
-        held = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set} | vars(module)
-        names = [name for name, value in held.items() if torch.is_tensor(value) and value.is_meta]
-        # A tensor with a history is made anew by each forward pass, as weight norm's is.
-        names = sorted(name for name in names if held[name].grad_fn is None)
-        owners = [owner for start, owner in reversed(named) if prefix.startswith(start)] if names else []
+    prefixes = {module: prefix for prefix, module in reversed(named)}
+    lost = {module: names for module in prefixes if (names := _transient(module))}
+
+    def rebuild(owner: nn.Module, among: Iterable[tuple[str, nn.Module]], initialise: Callable[[Any], Any]) -> None:
+        places = {f"{path}.{name}".lstrip("."): (each, name) for path, each in among for name in lost.get(each, ())}
+        for path, value in _attempt(owner, list(places), initialise).items():
+            module, name = places[path]
+            rebuilt.append((module, name, value))
+            lost[module].remove(name)
+
+    for module in lost:
+        owners = [owner for start, owner in reversed(named) if prefixes[module].startswith(start)]
         for initialise in _initialisers(module, owners):
-            for name, value in _attempt(module, names, initialise).items():
-                rebuilt.append((module, name, value))
-                names.remove(name)
-        lost += [prefix + name for name in names]
-    return rebuilt, lost
+            rebuild(module, [("", module)], initialise)
+    # A parent can set its children's.
+    for owner in prefixes:
+        for initialise in _own_initialisers(owner) if owner._modules and any(lost.values()) else ():
+            rebuild(owner, owner.named_modules(), initialise)
+    return rebuilt, sorted(prefixes[module] + name for module, names in lost.items() for name in names)
+
+
+def _transient(module: nn.Module) -> list[str]:
+    held = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set} | vars(module)
+    names = [name for name, value in held.items() if torch.is_tensor(value) and value.is_meta]
+    # Each forward pass makes these anew, as under weight norm, spectral norm and pruning.
+    derived = {name.rpartition("_")[0] for name in module._parameters if name.endswith(("_g", "_orig"))}
+    return sorted(name for name in names if held[name].grad_fn is None and name not in derived)
+
+
+def _own_initialisers(module: nn.Module) -> list[Callable[[Any], Any]]:
+    return [getattr(type(module), name) for name in OWN_INITIALISERS if hasattr(type(module), name)]
 
 
 def _initialisers(module: nn.Module, owners: list[nn.Module]) -> Iterator[Callable[[Any], Any]]:
-    yield from (getattr(type(module), name) for name in OWN_INITIALISERS if hasattr(type(module), name))
+    yield from _own_initialisers(module)
     yield from (owner._init_weights for owner in owners if hasattr(type(owner), "_init_weights"))
     if hasattr(module, "rope_init_fn"):
         yield _rotary_of_transformers_4
@@ -79,14 +104,16 @@ def _attempt(module: nn.Module, names: list[str], initialise: Callable[[Any], An
     for filler in (0, 1):
         double = _stand_in(module)
         for name in names:
-            setattr(double, name, torch.full_like(getattr(module, name), filler, device="cpu"))
+            path, _, attribute = name.rpartition(".")
+            filled = torch.full_like(operator.attrgetter(name)(module), filler, device="cpu")
+            setattr(double.get_submodule(path), attribute, filled)
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
                 initialise(double)
         except Exception:
             # It was only a guess that this method takes no arguments and sets these tensors.
             return {}
-        results.append({name: getattr(double, name) for name in names})
+        results.append({name: operator.attrgetter(name)(double) for name in names})
     first, second = results
     return {name: first[name] for name in names if not first[name].is_meta and torch.equal(first[name], second[name])}
 

@@ -35,9 +35,12 @@ def _classes(value: Any) -> set[str]:
 
 def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Each module under each of its names, which end in a dot and lack what wrappers add."""
+    if not isinstance(module, nn.Module):
+        hint = "put several modules into a torch.nn.ModuleDict"
+        raise Error(f"`model` must be a torch.nn.Module, not a {type(module).__name__}", hint=hint)
     if refused := _classes(module) & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
         hint = "use FSDP2 (fully_shard), or that framework's own checkpoints, which `unshard convert` reads and writes"
-        raise Error(f"a model wrapped in {refused.pop()} is not supported", "unsupported", hint)
+        raise Error(f"a model wrapped in {min(refused)} is not supported", "unsupported", hint)
     yield prefix, module
     is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     for name, child in module._modules.items():
@@ -46,17 +49,22 @@ def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from modules(child, prefix if is_wrapped else f"{prefix}{name}.")
 
 
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS).removeprefix("module.")
+
+
 def fsdp_modules(model: nn.Module) -> list[nn.Module]:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return [module for module in model.modules() if isinstance(module, fsdp)]
 
 
 def entries(model: nn.Module) -> dict[str, Entry]:
+    named = list(modules(model))
     # After a forward pass FSDP can leave gathered copies in place of its parameters. Dropping them is local.
     for module in fsdp_modules(model):
         module.reshard()
     found: dict[str, Entry] = {}
-    for prefix, module in modules(model):
+    for prefix, module in named:
         own: dict[str, Any] = {}
         module._save_to_state_dict(own, "", keep_vars=True)
         found |= {prefix + attribute: Entry(module, attribute, value) for attribute, value in own.items()}

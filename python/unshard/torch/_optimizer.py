@@ -9,6 +9,7 @@ from .._checkpoint import Checkpoint
 from .._errors import MismatchError, listing
 from .._tensor import Tensor
 from ._model import Entry, group_names
+from ._revive import revive
 from ._shards import dtype_name, is_dtensor
 from ._transfer import Transfer, torch_dtype
 
@@ -29,7 +30,7 @@ def slots_with_steps(
 
 
 class OptimizerLoad:
-    """Made before anything is changed, to find the `problems`; `mismatches` are problems only if strict."""
+    """Made before anything is changed, to find the `problems`; `mismatches` are only if strict, `notes` never."""
 
     def __init__(
         self,
@@ -45,11 +46,12 @@ class OptimizerLoad:
             raise MismatchError(f"{checkpoint.path}: there is no optimizer state in this checkpoint", "not_found", hint)
         self.problems: list[str] = []
         self.mismatches: list[str] = []
+        self.notes: list[str] = []
         self._names = group_names(optimizers, state)
         self._params = {name: state[name].value for names in self._names for name in names}
         self._slots = slots_with_steps(checkpoint.optimizer, checkpoint.param_groups)
         self._theirs = self._by_position() if self._saved["naming"] == "numbered" else self._by_name(state)
-        self._groups = [self._find_group(index) for index in range(len(self._names))]
+        self._groups = [self._find_groups(index) for index in range(len(self._names))]
         self._check()
         self._loaded: dict[str, dict[str, Any]] = {}
 
@@ -71,19 +73,21 @@ class OptimizerLoad:
             return {}
         return {name: other for names, others in zip(self._names, saved) for name, other in zip(names, others)}
 
-    def _find_group(self, index: int) -> int | None:
-        """The saved group whose hyperparameters this one gets."""
+    def _find_groups(self, index: int) -> tuple[list[int], set[str]]:
+        """The saved groups whose hyperparameters this one gets, and those that they disagree on."""
         theirs = {self._theirs[name] for name in self._names[index] if name in self._theirs}
-        saved = self._saved["groups"]
+        saved = self._checkpoint.param_groups
         found = [at for at, group in enumerate(saved) if theirs.intersection(group["params"])]
-        if any(saved[at]["options"] != saved[found[0]]["options"] for at in found):
-            self.mismatches.append(
-                f"group {index} of the optimizer mixes the saved groups {found}, whose settings differ"
-            )
-            return None
         if not self._names[index] and len(saved) == len(self._names):
-            return index
-        return found[0] if found else None
+            return [index], set()
+        keys = {key for at in found for key in saved[at]} - {"params"}
+        differing = {key for key in keys if len({repr(saved[at].get(key)) for at in found}) > 1}
+        if used := sorted(key for key in differing for optimizer in self._optimizers if key in optimizer.defaults):
+            self.notes.append(
+                f"group {index} of the optimizer mixes the saved groups {found}, so it keeps its own "
+                + listing(f"`{key}`" for key in dict.fromkeys(used))
+            )
+        return found, differing
 
     def _check(self) -> None:
         if self.problems:
@@ -102,8 +106,8 @@ class OptimizerLoad:
             if self._saved["naming"] == "numbered" and shape not in shapes and not is_reduced:
                 self.problems.append(f"`{name}` has shape {shape}, and the numbered state in its place {min(shapes)}")
         owners = [optimizer for optimizer in self._optimizers for _ in optimizer.param_groups]
-        for optimizer, at in zip(owners, self._groups):
-            options = {} if at is None else self._checkpoint.param_groups[at]
+        for optimizer, (found, _) in zip(owners, self._groups):
+            options = self._checkpoint.param_groups[found[0]] if found else {}
             absent = [key for key in FAMILY_OPTIONS if key in optimizer.defaults and key not in options]
             if absent and "lr" in options:
                 kind = type(optimizer).__name__
@@ -152,23 +156,29 @@ class OptimizerLoad:
         for position, optimizer in enumerate(self._optimizers):
             numbers: dict[str, int] = {}
             described = []
-            for live, (names, at) in zip(optimizer.param_groups, groups):
+            for live, (names, saved) in zip(optimizer.param_groups, groups):
                 params = [numbers.setdefault(name, len(numbers)) for name in names]
-                described.append(live | self._options(transfer, live, at) | {"params": params})
+                described.append(live | self._options(transfer, live, *saved) | {"params": params})
             state = {number: self._loaded[name] for name, number in numbers.items() if name in self._loaded}
             rest = other_keys[position] if position < len(other_keys) else {}
             optimizer.load_state_dict(rest | {"state": state, "param_groups": described})
             for name in numbers.keys() & self._loaded.keys():
                 _undo_casts(optimizer.state[self._params[name]], self._loaded[name])
 
-    def _options(self, transfer: Transfer, live: dict[str, Any], at: int | None) -> dict[str, Any]:
-        options = {} if at is None else transfer.value(self._saved["groups"][at]["options"]) or {}
+    def _options(
+        self, transfer: Transfer, live: dict[str, Any], found: list[int], differing: set[str]
+    ) -> dict[str, Any]:
+        options = (
+            revive(transfer.value(self._saved["groups"][found[0]]["options"]) or {}, lambda: live) if found else {}
+        )
         for key, value in options.items():
             if torch.is_tensor(live.get(key)):
                 options[key] = torch.as_tensor(value, dtype=live[key].dtype, device=live[key].device)
             elif isinstance(live.get(key), tuple) and isinstance(value, list):
                 options[key] = tuple(value)
-        return {key: value for key, value in options.items() if key not in (*EXECUTION_OPTIONS, "param_names")}
+        return {
+            key: value for key, value in options.items() if key not in (*EXECUTION_OPTIONS, "param_names", *differing)
+        }
 
 
 def _undo_casts(installed: dict[str, Any], loaded: dict[str, Any]) -> None:

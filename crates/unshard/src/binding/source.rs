@@ -48,6 +48,8 @@ impl Source {
         let description = json!({
             "path": checkpoint.origin.place.map_or_else(|| path.display().to_string(), |place| place.to_string()),
             "warnings": checkpoint.warnings,
+            "model_key": checkpoint.origin.key,
+            "optimizer_keys": checkpoint.origin.optimizer_keys,
             "optimizer_withheld": withheld.map(|error| (error.summary(), error.kind(), error.advice())),
             "manifest": manifest,
         });
