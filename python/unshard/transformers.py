@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import pathlib
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ from ._checkpoint import Checkpoint
 from ._errors import Error
 from ._tensor import Request
 from .torch import Checkpointer, Resumed, _random
+from .torch._revive import revive
 from .torch._transfer import SLAB_BYTES, Transfer
 
 __all__ = ["AsyncCheckpoints", "Trainer"]
@@ -24,7 +26,8 @@ __all__ = ["AsyncCheckpoints", "Trainer"]
 class AsyncCheckpoints:
     """Put this before a Trainer among a class's bases: `class MyTrainer(AsyncCheckpoints, SFTTrainer)`.
 
-    Saves go to `output_dir` when the Trainer would make one, and `save_total_limit` of them are kept.
+    Saves go to `output_dir` when the Trainer would make one, and `save_total_limit` of them are kept, besides the
+    best one.
     """
 
     unshard_writers: Literal["all", "rank0"] = "all"
@@ -35,7 +38,6 @@ class AsyncCheckpoints:
         """`resume_from_checkpoint` is as ever, or "auto" to resume if there is a checkpoint and else to begin."""
         refused = {
             "DeepSpeed": self.is_deepspeed_enabled,
-            "load_best_model_at_end": self.args.load_best_model_at_end,
             "a hyperparameter search": self.hp_search_backend is not None,
         }
         if any(refused.values()):
@@ -65,6 +67,11 @@ class AsyncCheckpoints:
                 states[name] = (
                     [*states[name], callback.state()] if isinstance(states.get(name), list) else callback.state()
                 )
+        best = [self.state.best_model_checkpoint]
+        if getattr(self.state, "best_global_step", None) == self.state.global_step:
+            self.state.best_model_checkpoint = f"{self._saver.run_dir}/{self._saver._next_name(self.state.global_step)}"
+        # The best so far stays until the new best has had time to be complete.
+        self._saver._spared = [os.path.basename(path) for path in (*best, self.state.best_model_checkpoint) if path]
         # Counting every rank's operations would take a collective, and they are near enough equal.
         flos = self.state.total_flos + self.current_flos * self.args.world_size
         scaler = getattr(self.accelerator, "scaler", None)
@@ -86,6 +93,22 @@ class AsyncCheckpoints:
                 if side is not None and hasattr(side, "save_pretrained"):
                     side.save_pretrained(self.args.output_dir)
 
+    def _load_callback_state(self: Any) -> None:
+        super()._load_callback_state()  # type: ignore[misc]
+        if self._resumed:
+            # The Trainer forgets a best checkpoint that it cannot see, and only rank 0 need see it.
+            self.state.best_model_checkpoint = self._saver._peers.from_first(lambda: self.state.best_model_checkpoint)
+
+    def _load_best_model(self: Any) -> None:
+        best = self.state.best_model_checkpoint
+        if os.path.basename(best).startswith("checkpoint-"):
+            super()._load_best_model()  # type: ignore[misc]
+        else:
+            self._saver.resume(self.model, path=best)
+            # Every rank has now finished its last save.
+            self._saver._spared = [os.path.basename(best)]
+            self._saver._prune()
+
     def _load_from_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         if self._resumed is None:
             super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
@@ -104,7 +127,7 @@ class AsyncCheckpoints:
                 stacklevel=1,
             )
         self._saver.resume(self.model, self.optimizer if extra["has_optimizer"] else None, path=self._resumed.path)
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.lr_scheduler.load_state_dict(revive(extra["scheduler"], self.lr_scheduler.state_dict))
         if extra["scaler"] and getattr(self.accelerator, "scaler", None) is not None:
             self.accelerator.scaler.load_state_dict(extra["scaler"])
 

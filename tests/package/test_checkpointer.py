@@ -3,6 +3,8 @@
 import argparse
 import collections
 import contextlib
+import dataclasses
+import enum
 import math
 import os
 import pathlib
@@ -13,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy
 import pytest
@@ -24,7 +27,7 @@ from torch import nn
 from training import build, no_collectives, on_ranks, settings, train, whole_state
 
 import unshard
-from unshard.torch import Checkpointer
+from unshard.torch import Checkpointer, load_into
 
 
 def steps_in(run_dir):
@@ -105,6 +108,10 @@ def test_extra_state_is_kept_and_state_dict_is_never_called(tmp_path):
         saver.save(1, first)
         saver.resume(second)
     assert second[0].count == {"calls": 3} and torch.equal(second.graph.to_dense(), torch.eye(2))
+    wrapped = {f"module._orig_mod.{name}": value for name, value in nn.Module.state_dict(first[0]).items()}
+    torch.save(wrapped, tmp_path / "model.pt")
+    load_into(third := Counting(2, 2), tmp_path / "model.pt")
+    assert third.count == {"calls": 3}
 
 
 @pytest.mark.parametrize("kind", ["SGD", "NAdam", "Adafactor", "Rprop"])
@@ -123,6 +130,42 @@ def test_other_optimizers_and_several_at_once(tmp_path, kind):
         saver.resume(fresh, fresh_optimizers)
     for ours, theirs in zip(fresh_optimizers, optimizers):
         assert train(fresh, ours, [1, 2]) == train(model, theirs, [1, 2])
+
+
+def test_objects_in_settings_and_extra_state_come_back_as_the_live_ones(tmp_path):
+    Stage = enum.Enum("Stage", "EARLY LATE")
+
+    @dataclasses.dataclass
+    class Progress:
+        stage: Stage
+        calls: int
+
+    class Staged(nn.Linear):
+        def get_extra_state(self):
+            return self.progress
+
+        def set_extra_state(self, state):
+            self.progress = state
+
+    first, second = Staged(2, 2), Staged(2, 2)
+    first.progress, second.progress = Progress(Stage.LATE, 3), Progress(Stage.EARLY, 0)
+    optimizers = [torch.optim.SGD([{"params": each.parameters(), "clip": math.tanh}]) for each in (first, second)]
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, first, optimizers[0])
+        saver.resume(second, optimizers[1])
+    assert second.progress == first.progress and optimizers[1].param_groups[0]["clip"] is math.tanh
+
+
+def test_a_checkpoint_that_is_not_a_save_of_the_run_is_not_passed_over_in_silence(tmp_path):
+    model = build()[0]
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    unshard.convert(tmp_path / "model.pt", tmp_path / "run", to="unshard")
+    fresh = build(seed=1)[0]
+    with Checkpointer(tmp_path / "run") as saver:
+        with pytest.warns(UserWarning, match="starting from nothing"):
+            assert saver.resume(fresh) is None
+        saver.resume(fresh, path=tmp_path / "run")
+    assert_same(whole_state(fresh), whole_state(model))
 
 
 def test_keep_removes_only_old_saves_of_ours(tmp_path):
@@ -262,6 +305,25 @@ def test_all_ranks_fall_back_together_but_never_to_nothing(tmp_path, writers):
     on_ranks(2, work)
 
 
+def test_the_channel_ignores_an_earlier_attempt_s_keys_and_outlives_torch_s_groups(tmp_path):
+    def work(rank):
+        for attempt in range(2):
+            dist.destroy_process_group()
+            # As under torchrun, whose store outlives the ranks. The prefix is only for torch's own group.
+            store = dist.FileStore(str(tmp_path / "store"))
+            dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
+            with mock.patch.object(dist.distributed_c10d, "_get_default_store", return_value=store):
+                time.sleep(0.3 * attempt * rank)
+                saver = Checkpointer(tmp_path / "run", writers="rank0", timeout=30)
+        dist.destroy_process_group()
+        with saver:
+            saver.save(1, per_rank=rank)
+        dist.init_process_group("gloo", store=dist.PrefixStore("end", store), rank=rank, world_size=2)
+
+    on_ranks(2, work)
+    assert unshard.open(tmp_path / "run").rank_state[1]["per_rank"] == 1
+
+
 def test_a_folder_that_is_not_shared_is_refused(tmp_path):
     def work(rank):
         with pytest.raises(unshard.Error, match='(?s)rank 1 cannot see.*writers="rank0"'):
@@ -314,10 +376,14 @@ def test_a_survivor_saves_alone(tmp_path, writers, dead):
     assert_same(whole_state(model, optimizer), state)
 
 
-def test_a_shard_cannot_be_saved_alone(tmp_path):
+def test_a_shard_cannot_be_saved_alone_or_as_a_plain_tensor(tmp_path):
     def work(rank):
         with pytest.raises(unshard.Error, match="only a part"):
             Checkpointer(tmp_path).save(1, *build("fsdp"), alone=True)
+        model, optimizer = build("fsdp")
+        optimizer.state[model.up.weight]["local"] = model.up.weight.to_local().detach()
+        with pytest.raises(unshard.Error, match="a shard, but not a DTensor"):
+            Checkpointer(tmp_path).save(1, model, optimizer)
 
     on_ranks(2, work)
     assert not steps_in(tmp_path)

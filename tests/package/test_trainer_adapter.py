@@ -24,7 +24,7 @@ class Stop(transformers.TrainerCallback):
         control.should_training_stop |= state.global_step == self.step
 
 
-def run(world, folder, kind=Trainer, stop=None, resume=None, dropout=0.1):
+def run(world, folder, kind=Trainer, stop=None, resume=None, dropout=0.1, **options):
     def work(rank):
         os.environ["MASTER_ADDR"] = "127.0.0.1"
         torch.manual_seed(1 if resume else 0)
@@ -41,9 +41,10 @@ def run(world, folder, kind=Trainer, stop=None, resume=None, dropout=0.1):
             logging_steps=1,
             disable_tqdm=True,
             report_to=[],
+            **options,
         )
         data = [{"input_ids": row, "labels": row} for row in ROWS]
-        trainer = kind(MODEL(config), args, train_dataset=data, callbacks=[Stop(stop)])
+        trainer = kind(MODEL(config), args, train_dataset=data, eval_dataset=data[:2], callbacks=[Stop(stop)])
         trainer.train(resume_from_checkpoint=resume)
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return losses, whole_state(trainer.model, trainer.optimizer)
@@ -74,3 +75,12 @@ def test_another_world_size(tmp_path):
     losses, _ = run(2, tmp_path / "plain", transformers.Trainer, dropout=0)
     run(2, tmp_path / "run", stop=4, dropout=0)
     assert run(1, tmp_path / "run", resume="auto", dropout=0)[0] == pytest.approx(losses, rel=1e-3)
+
+
+def test_the_best_save_is_kept_and_loaded_at_the_end(tmp_path):
+    # The highest loss is an early one, which would be pruned.
+    options = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
+    _, state = run(1, tmp_path / "plain", transformers.Trainer, **options)
+    run(1, tmp_path / "run", stop=6, **options)
+    assert_same(run(1, tmp_path / "run", resume=True, **options)[1], state)
+    assert [save.name.split("-")[1] for save in sorted(tmp_path.glob("run/step-*"))] == [f"{n:08}" for n in (2, 8, 9)]

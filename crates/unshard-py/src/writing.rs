@@ -102,8 +102,8 @@ pub fn saves(py: Python, run: PathBuf) -> PyResult<Vec<(String, u64, u64, bool)>
 }
 
 #[pyfunction]
-pub fn prune(py: Python, run: PathBuf, keep: usize) -> Vec<String> {
-    py.detach(|| binding::prune(&run, keep))
+pub fn prune(py: Python, run: PathBuf, keep: usize, spared: Vec<String>) -> Vec<String> {
+    py.detach(|| binding::prune(&run, keep, &spared))
 }
 
 #[pyfunction]

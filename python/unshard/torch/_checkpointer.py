@@ -17,6 +17,7 @@ from torch import nn
 from .. import _native
 from .._checkpoint import Checkpoint, Path
 from .._errors import Error, MismatchError, inert, listing
+from .._operations import latest
 from .._tensor import Source
 from . import _metrics, _relay
 from ._load import Device, load
@@ -66,6 +67,7 @@ class Checkpointer:
             raise Error(f"`timeout` must be more than 0 seconds, not {timeout}")
         self.run_dir = location(run_dir)
         self._keep = keep
+        self._spared: list[str] = []
         self._peers = Peers(timeout)
         self._is_relayed = writers == "rank0" and self._peers.world > 1
         self._snapshot: Snapshot | None = Snapshot()
@@ -127,17 +129,15 @@ class Checkpointer:
         alone: bool,
     ) -> PendingSave:
         self._check_open()
+        if not hasattr(step, "__index__") or not 0 <= step < 2**63:
+            raise Error(f"`step` must be an integer from 0 to 2**63 - 1, not {step!r:.60}")
         step, rank = operator.index(step), self._peers.rank
-        if not 0 <= step < 2**63:
-            raise Error(f"`step` must be from 0 to 2**63 - 1, not {step}")
         if alone and self._is_relayed and rank != 0:
             raise Error('with writers="rank0", only rank 0 can save alone', hint="call it on rank 0")
         # An emergency save must not be held up by a write that waits for the dead, nor stopped by one that failed.
         if not alone:
             self.wait()
-        repeat = self._repeats[step, alone]
-        name = f"step-{step:08}-attempt-{self._attempt}-{self._token}"
-        name += (f"-again-{repeat}" if repeat else "") + (f"-alone-{rank}" if alone else "")
+        name = self._next_name(step, alone)
         own = {"per_rank": per_rank, "metrics": metrics}
         manifest, tensors = Part(rank, self._peers.world, alone).build(name, step, model, optimizer, extra, own)
         # Taken out while in use, as a signal handler can call this in the middle of it.
@@ -149,6 +149,11 @@ class Checkpointer:
         self._pending.append(pending)
         self._snapshot = snapshot
         return pending
+
+    def _next_name(self, step: int, alone: bool = False) -> str:
+        repeat = self._repeats[step, alone]
+        name = f"step-{step:08}-attempt-{self._attempt}-{self._token}"
+        return name + (f"-again-{repeat}" if repeat else "") + (f"-alone-{self._peers.rank}" if alone else "")
 
     def _write(self, folder: Location, manifest: bytes, chunks: list[Any], alone: bool) -> None:
         if alone or not self._is_relayed:
@@ -162,14 +167,15 @@ class Checkpointer:
 
     def _prune(self) -> None:
         if self._peers.rank == 0 and self._keep is not None:
-            for problem in _native.prune(self.run_dir, self._keep):
+            for problem in _native.prune(self.run_dir, self._keep, self._spared):
                 logger.warning("%s", inert(problem))
 
     def wait(self) -> None:
         """Return once this rank's writes are on disk. Raises a failure that has not been raised yet."""
-        while self._pending:
-            self._pending[0]._settle()
-            self._pending.pop(0)
+        for pending in list(self._pending):
+            pending._settle()
+        # A signal handler can have added one meanwhile.
+        self._pending = [pending for pending in self._pending if not pending._is_settled()]
 
     def resume(
         self,
@@ -193,7 +199,20 @@ class Checkpointer:
                 load(model, checkpoint, transfer, optimizer, strict, device)
                 self._restore_metrics(model, checkpoint, transfer)
 
-        return self._resume(restore, path)
+        resumed = self._resume(restore, path)
+        if resumed is None and (other := self._peers.from_first(self._find_other)):
+            warnings.warn(
+                f"starting from nothing, although {inert(other)} is a checkpoint: it is not a save of this run, so "
+                "pass it as `path` to resume from it",
+                stacklevel=2,
+            )
+        return resumed
+
+    def _find_other(self) -> str | None:
+        """Another framework's checkpoint in the run folder, or the folder itself if it is one."""
+        with contextlib.suppress(Error):
+            return latest(self.run_dir, quiet=True)
+        return None
 
     def _check_same_model(self, model: nn.Module | None) -> None:
         """Also lets every rank's last write finish before rank 0 looks."""

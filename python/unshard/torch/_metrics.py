@@ -1,5 +1,6 @@
 """The states of a model's torchmetrics, which are one rank's own. They are never synchronised here."""
 
+import copy
 import sys
 import warnings
 from typing import Any
@@ -20,12 +21,13 @@ def find(model: nn.Module) -> dict[str, Any]:
 
 def capture(model: nn.Module) -> States:
     """A copy that later updates leave alone. Those only append to a list, so its tensors are shared."""
-    _refresh_groups(model)
-    states = {}
-    for prefix, metric in find(model).items():
+    metrics, states = find(model), {}
+    if metrics:
+        _refresh_groups(model)
+    for prefix, metric in metrics.items():
         # Between sync() and unsync() the attributes hold every rank's state, and the cache this rank's.
         own = metric._cache if metric._is_synced else {name: getattr(metric, name) for name in metric._defaults}
-        values = {name: v.detach().clone() if torch.is_tensor(v) else list(v) for name, v in own.items()}
+        values = {name: v.detach().clone() if torch.is_tensor(v) else copy.copy(v) for name, v in own.items()}
         states[prefix] = {"updates": metric._update_count, "values": values}
     return states
 
@@ -51,6 +53,8 @@ def assign(model: nn.Module, states: States) -> None:
 def _placed(value: Any, metric: Any, default: Any) -> Any:
     if torch.is_tensor(value):
         return value.to(default.device if torch.is_tensor(default) else metric.device)
+    if not isinstance(value, list):
+        return value
     device = "cpu" if metric.compute_on_cpu else metric.device
     return [item.to(device) if torch.is_tensor(item) else item for item in value]
 
@@ -77,6 +81,7 @@ def _reduce(name: str, parts: list[Any], reduction: Any) -> Any:
         return parts[0]
     if isinstance(parts[0], list):
         return [item for part in parts for item in part]
+    parts = list(map(torch.as_tensor, parts))
     if reduction is None:
         warnings.warn(
             f"the metric state `{name}` has no reduction, so the ranks that are gone are left out", stacklevel=1

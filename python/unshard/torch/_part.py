@@ -45,7 +45,7 @@ class Part:
             "step": step,
             "origin": {"format": "unshard", "description": "unshard, from a Checkpointer", "world": self._true_world},
             "weights": self._weights(state),
-            "optimizer": self._optimizer(saved, group_names(optimizers, state)) if optimizers else None,
+            "optimizer": self._optimizer(saved, group_names(optimizers, state), state) if optimizers else None,
             "state": {name: self._encode(f"state/{name}", value) for name, value in (other | {"extra": extra}).items()},
         }
         self._divide()
@@ -85,7 +85,7 @@ class Part:
                     records[name]["stored"] = self._add(f"weights/{name}", tensor, "first" if is_buffer else "any")
         return records
 
-    def _optimizer(self, saved: list[dict[str, Any]], names: list[list[str]]) -> Json:
+    def _optimizer(self, saved: list[dict[str, Any]], names: list[list[str]], model: dict[str, Entry]) -> Json:
         groups, state, remaining = [], {}, iter(names)
         for each in saved:
             for group, params in zip(each["param_groups"], remaining):
@@ -93,6 +93,7 @@ class Part:
                 groups.append({"options": self._encode("groups", options), "params": params})
                 for number, name in zip(group["params"], params):
                     if slots := each["state"].get(number):
+                        _check_slots(name, model[name].value, slots)
                         state[name] = {
                             str(k): self._encode(f"optimizer/{name}/{k}", v, "any") for k, v in slots.items()
                         }
@@ -156,3 +157,12 @@ class Part:
     def _write(self, key: str, tensor: torch.Tensor) -> None:
         for start, values in shards(key, tensor):
             self._pieces.append(({"tensor": key, "start": start, "shape": tuple(values.shape)}, values))
+
+
+def _check_slots(name: str, param: torch.Tensor, slots: dict[Any, Any]) -> None:
+    """A slot that is one rank's shard without saying so would be taken for a replica, and the others lost."""
+    if is_dtensor(param) and (shape := param._local_tensor.shape) != param.shape:
+        for slot, value in slots.items():
+            if torch.is_tensor(value) and not is_dtensor(value) and value.shape == shape:
+                hint = "keep it as a DTensor, or pass the optimizer's state_dict() in `per_rank`"
+                raise Error(f"the slot `{slot}` of `{name}` is a shard, but not a DTensor", "unsupported", hint)

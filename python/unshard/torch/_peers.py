@@ -3,13 +3,15 @@
 import contextlib
 import datetime
 import json
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._errors import Error
+from .._errors import Error, listing
 
 
 def attempt(work: Callable[[], Any]) -> dict[str, Any]:
@@ -56,10 +58,38 @@ class Peers:
         self.world: int = dist.get_world_size() if is_distributed else 1
         self.timeout = timeout
         self._timeout = datetime.timedelta(seconds=timeout)
-        self._group = None
+        self._group: Any = None
         if self.world > 1:
             with self._reaching("the other ranks"):
-                self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+                # Not `new_group`, whose groups go when the default one is destroyed, perhaps during a save.
+                store = dist.PrefixStore("unshard", dist.distributed_c10d._get_default_store())
+                store = dist.PrefixStore(self._agree_on_prefix(store), store)
+                self._group = dist.ProcessGroupGloo(store, self.rank, self.world, self._timeout)
+
+    def _agree_on_prefix(self, store: Any) -> str:
+        """torchrun's store outlives a restart, and gloo would take the dead ranks' addresses from it.
+
+        So a rank believes only an answer to a word that it has just made up.
+        """
+        word = secrets.token_hex(8)
+        if self.rank != 0:
+            store.set(f"question/{self.rank}", word)
+            store.wait([f"answer/{word}"], self._timeout)
+            prefix: str = store.get(f"answer/{word}").decode()
+            store.set(f"{prefix}/heard/{self.rank}", "")
+            return prefix
+        waiting = list(range(1, self.world))
+        answered: set[str] = set()
+        deadline = time.monotonic() + self.timeout
+        while waiting := [peer for peer in waiting if not store.check([f"{word}/heard/{peer}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{listing(f'rank {peer}' for peer in waiting)} did not answer")
+            asked = {store.get(key).decode() for peer in waiting if store.check([key := f"question/{peer}"])}
+            for question in asked - answered:
+                store.set(f"answer/{question}", word)
+            answered |= asked
+            time.sleep(0.01)
+        return word
 
     @contextlib.contextmanager
     def _reaching(self, whom: str) -> Iterator[None]:
@@ -76,10 +106,10 @@ class Peers:
             return [value]
         data, sizes = _to_tensor(value), [_size() for _ in range(self.world)]
         with self._reaching("the other ranks"):
-            dist.all_gather(sizes, _size(len(data)), group=self._group)
+            self._group.allgather([sizes], [_size(len(data))]).wait()
             longest = max(map(int, sizes))
             padded = [empty_bytes(longest) for _ in sizes]
-            dist.all_gather(padded, torch.nn.functional.pad(data, (0, longest - len(data))), group=self._group)
+            self._group.allgather([padded], [torch.nn.functional.pad(data, (0, longest - len(data)))]).wait()
         return [_from_tensor(text[: int(size)]) for text, size in zip(padded, sizes)]
 
     def from_first(self, work: Callable[[], Any]) -> Any:
@@ -89,19 +119,19 @@ class Peers:
             data = _to_tensor(outcome)
             size = _size(len(data))
             with self._reaching("the other ranks"):
-                dist.broadcast(size, 0, group=self._group)
+                self._group.broadcast([size]).wait()
                 data = data if self.rank == 0 else empty_bytes(int(size))
-                dist.broadcast(data, 0, group=self._group)
+                self._group.broadcast([data]).wait()
             outcome = _from_tensor(data)
         return value_of(outcome)
 
     def send_bytes(self, data: torch.Tensor, peer: int) -> None:
         with self._reaching(f"rank {peer}"):
-            dist.isend(data, peer, group=self._group).wait(self._timeout)
+            self._group.send([data], peer, 0).wait(self._timeout)
 
     def receive_bytes(self, data: torch.Tensor, peer: int) -> torch.Tensor:
         with self._reaching(f"rank {peer}"):
-            dist.irecv(data, peer, group=self._group).wait(self._timeout)
+            self._group.recv([data], peer, 0).wait(self._timeout)
         return data
 
     def send(self, value: Any, peer: int) -> None:
@@ -113,8 +143,4 @@ class Peers:
         return _from_tensor(self.receive_bytes(empty_bytes(int(self.receive_bytes(_size(), peer))), peer))
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        # It is gone already if the default group was destroyed.
-        with contextlib.suppress(ValueError, RuntimeError):
-            if group is not None and dist.is_initialized():
-                dist.destroy_process_group(group)
+        self._group = None

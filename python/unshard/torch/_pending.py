@@ -59,6 +59,9 @@ class PendingSave:
         if self._error:
             raise self._error
 
+    def _is_settled(self) -> bool:
+        return self not in _unsettled
+
     def _settle(self) -> None:
         """As `wait`, but a failure is raised only once."""
         self._finished.wait()

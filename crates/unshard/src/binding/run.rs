@@ -55,8 +55,9 @@ pub fn saves(run: &Path) -> Result<Vec<(String, u64, u64, bool)>> {
     Ok(saves.map(|save| (save.place.to_string(), save.id.attempt, save.id.step, save.is_finished)).collect())
 }
 
-/// Removes the saves that are behind `keep` complete ones. Returns what went wrong, none of which spoils a save.
-pub fn prune(run: &Path, keep: usize) -> Vec<String> {
+/// Removes the saves that are behind `keep` complete ones, but for those named in `spared`. Returns what went wrong,
+/// none of which spoils a save.
+pub fn prune(run: &Path, keep: usize, spared: &[String]) -> Vec<String> {
     let saves = match Place::new(run).and_then(|run| unshard::saves(&run)) {
         Ok(saves) => saves,
         Err(error) => return vec![error.summary()],
@@ -68,7 +69,7 @@ pub fn prune(run: &Path, keep: usize) -> Vec<String> {
     let (mut kept, mut problems) = (HashSet::new(), Vec::new());
     for save in saves.iter().rev().filter(|save| is_ours(&save.place)) {
         let outcome = if kept.len() >= keep.max(1) {
-            remove(&save.place)
+            if spared.iter().any(|name| *name == save.place.name()) { Ok(()) } else { remove(&save.place) }
         } else if save.is_finished {
             // Several ranks' emergency saves of one step are one checkpoint's worth of safety.
             unshard::read(&save.place, &Reading::default()).map(|_| kept.extend([(save.id.attempt, save.id.step)]))
