@@ -1,5 +1,6 @@
 """The callback under the real Trainer."""
 
+import functools
 import os
 import signal
 from unittest import mock
@@ -8,6 +9,7 @@ import lightning
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from support import assert_same
@@ -152,6 +154,95 @@ def test_an_exception_saves_and_the_run_goes_on_as_if_uninterrupted(tmp_path, st
         fit(tmp_path / "run", failing(step, where), **options)
     assert unshard.open(tmp_path / "run").step == step
     assert_same_end(fit(tmp_path / "run", **options), fit(tmp_path / "whole", **options))
+
+
+class Usual(lightning.LightningModule):
+    """As most are written: it leaves resetting its metric to Lightning, and its rate follows the validation."""
+
+    def __init__(self, fail):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 3))
+        self.accuracy, self.late = torchmetrics.Accuracy("multiclass", num_classes=3), torchmetrics.SumMetric()
+        self.fail, self.epochs = fail, {}
+
+    def training_step(self, batch):
+        logits = self.net(batch[0])
+        loss = nn.functional.cross_entropy(logits, batch[1])
+        self.accuracy(logits, batch[1])
+        self.log_dict({"accuracy": self.accuracy, "loss": loss}, on_epoch=True)
+        self.fail(self, "step")
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.late.update(outputs["loss"])
+        self.fail(self, "batch end")
+
+    def validation_step(self, batch):
+        self.log("val_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+        self.fail(self, "validation")
+
+    def on_train_epoch_end(self):
+        self.fail(self, "epoch end")
+        logged = self.trainer.callback_metrics | {"late": self.late.compute()}
+        self.epochs[self.current_epoch] = [float(logged[name]) for name in ("accuracy", "loss", "val_loss", "late")]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+
+
+def fit_usual(folder, fail=lambda module, hook: None, every=None, own_generator=False, **options):
+    torch.manual_seed(0)
+    module, rows = Usual(fail), torch.utils.data.TensorDataset(torch.randn(24, 4), torch.randint(0, 3, (24,)))
+    generator = torch.Generator().manual_seed(1) if own_generator else None
+    loaders = [torch.utils.data.DataLoader(rows, 6, shuffle, generator=generator) for shuffle in (True, False)]
+    stopping = EarlyStopping("val_loss", min_delta=9, patience=9)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        callbacks=[CheckpointCallback(folder, every), stopping, WeightAveraging()],
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        **{"max_epochs": 3} | options,
+    )
+    trainer.fit(module, *loaders)
+    counts = trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped, stopping.wait_count
+    return (
+        module.epochs,
+        whole_state(module, trainer.optimizers[0]),
+        (counts, trainer.optimizers[0].param_groups[0]["lr"]),
+    )
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    return functools.cache(lambda **options: fit_usual(tmp_path_factory.mktemp("whole"), **options))
+
+
+@pytest.mark.parametrize(
+    ("step", "where", "options"),
+    [
+        (2, "step", {}),
+        (6, "step", {"own_generator": True}),
+        (7, "batch end", {}),
+        (8, "validation", {}),
+        (8, "epoch end", {}),
+        (4, "step", {"every": 3}),
+        (6, "step", {"val_check_interval": 2, "max_steps": 12}),
+    ],
+)
+def test_a_usual_program_with_a_plain_loader_goes_on_exactly(tmp_path, uninterrupted, step, where, options):
+    with pytest.raises(ZeroDivisionError):
+        fit_usual(tmp_path / "run", failing(step, where), **options)
+    assert unshard.open(tmp_path / "run").step == step
+    assert_same_end(fit_usual(tmp_path / "run", **options), uninterrupted(**options))
+
+
+@pytest.mark.parametrize("short", [{"max_epochs": 1}, {"max_steps": 6}, {"max_steps": 4, "every": 2}])
+def test_a_finished_run_can_be_made_longer(tmp_path, uninterrupted, short):
+    fit_usual(tmp_path / "run", **short)
+    assert_same_end(fit_usual(tmp_path / "run"), uninterrupted())
 
 
 def test_each_rank_s_metrics_come_back(tmp_path):

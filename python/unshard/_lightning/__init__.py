@@ -1,0 +1,1 @@
+"""What `unshard.lightning` needs of the Trainer's insides."""
