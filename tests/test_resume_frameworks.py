@@ -55,6 +55,21 @@ def test_the_new_config_decides_the_layout(layout, saved, out, tmp_path):
     assert_resumed(train("zero", 3, config=LAYOUTS[layout], load=out), whole, ROUGH)
 
 
+def test_stage_3_keeps_a_group_of_frozen_parameters(saved, out):
+    source, whole = saved("zero", 1, config=ds_config(3), model={"groups": "frozen"})
+    run("convert", source, out, "--to=zero", "--world=2")
+    assert_resumed(train("zero", 2, config=ds_config(3), load=out, model={"groups": "frozen"}), whole)
+
+
+def test_a_group_that_stage_3_sorted_by_dtype_gets_its_order_back(saved, out):
+    mixed = ds_config(3, "bf16", data_types={"keep_in_fp32_modules": ["blocks.1.gain", "head"]})
+    source, whole = saved("zero", 1, config=mixed)
+    run("convert", source, out, "--to=zero", "--stage=2")
+    loaded = train("zero", 1, config=ds_config(2, "bf16"), load=out)["at_3"]
+    for kind in ("weights", "moments"):
+        assert_same(loaded[kind], whole["at_3"][kind])
+
+
 def test_the_loss_scale_survives_our_own_format(saved, out, tmp_path):
     source, whole = saved("zero", 2, config=ds_config(2, "fp16"))
     run("convert", source, tmp_path / "safe", "--to=unshard")
@@ -154,6 +169,13 @@ def test_trainer_from_fsdp_to_deepspeed(saved, out):
     source, whole = saved("trainer", 2, layout="fsdp-sharded")
     run("convert", source, out, "--to=zero", "--world=3", "--stage=3")
     assert_resumed(train("trainer", 3, config=trainer_config(3), load=out), whole)
+
+
+def test_a_plain_trainer_run_with_a_tied_head_goes_on_under_deepspeed(saved, out, tmp_path):
+    source, whole = saved("trainer", 1, arch="opt")
+    (tmp_path / "names").write_text("\n".join(whole["trained"]))
+    run("convert", source, out, "--to=zero", "--stage=3", "--world=2", "--trained", tmp_path / "names")
+    assert_resumed(train("trainer", 2, config=trainer_config(3), load=out, arch="opt"), whole)
 
 
 @pytest.mark.parametrize("target", ["zero", "plain", "fsdp-full", "fsdp-sharded"])

@@ -3,13 +3,16 @@
 import argparse
 import json
 import pickle
+import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from resume.inert import load_inert
+from safetensors.torch import load_file
 from support import assert_same, edit_pickle, expected, refusal, run, run_json, snapshot, source_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 ZERO2, FUSED, MOE = (
     f"deepspeed/{name}" for name in ("zero2-bf16-frozen-w2", "zero2-fp16-fused-w3", "moe-zero2-bf16-ep2-w4")
@@ -76,7 +79,7 @@ def without_tensors(shard):
     [
         ("pytorch/hf-single", "--to=zero --stage=2 --world=2", "new optimizer"),
         ("pytorch/hf-trainer", "--to=zero --stage=2 --world=2", "only numbered"),
-        ("pytorch/hf-trainer", "--to=dcp", "only numbered"),
+        ("pytorch/hf-trainer", "--to=dcp", "pass it to --trained"),
         ("pytorch/dcp-fsdp2", "--to=zero", "pass --stage"),
         ("pytorch/torch-named-optimizer", "--to=zero --stage=1", "--world"),
         (ZERO2, "--to=zero --no-optimizer", "new optimizer"),
@@ -266,3 +269,194 @@ def test_torch_takes_the_optimizer_of_a_torch_file(out):
     optimizer.step()
     assert {int(state["step"]) for state in optimizer.state.values()} == {4}
     assert [group["lr"] for group in optimizer.param_groups] == [0.01, 0.003]
+
+
+def as_list(folder, text):
+    (folder / "names").write_text(text.replace(" ", "\n"))
+    return "--trained", folder / "names"
+
+
+def equal_layers(path, *groups, unused=()):
+    """Saves three layers of one shape, with an optimizer of numbered groups. Returns each parameter's first moment."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
+    optimizer = torch.optim.AdamW([{"params": [model[layer].weight for layer in group]} for group in groups])
+    model(torch.ones(2)).sum().backward()
+    for layer in unused:
+        model[layer].weight.grad = None
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    return {name: optimizer.state[p]["exp_avg"] for name, p in model.named_parameters() if p in optimizer.state}
+
+
+def first_moments(source, file):
+    run("convert", source, file, "--optimizer")
+    return {name: slots["exp_avg"] for name, slots in torch.load(file)["optimizer"]["state"].items()}
+
+
+@pytest.mark.parametrize(
+    ("groups", "unused", "names"),
+    [
+        ([[2, 0]], [], "module.2.weight module.0.weight"),
+        ([[1], [], [2, 0]], [], "1.weight  2.weight 0.weight"),
+        ([[0, 1, 2]], [0], "1.weight 2.weight"),
+    ],
+)
+def test_a_list_names_the_optimizers_numbers(groups, unused, names, tmp_path, out):
+    moments = equal_layers(tmp_path / "run.pt", *groups, unused=unused)
+    run("convert", tmp_path / "run.pt", out, "--to=zero", "--stage=2", "--world=3", *as_list(tmp_path, names))
+    assert_same(first_moments(out, tmp_path / "back.pt"), moments)
+    assert [name for group in model_file(out)["param_shapes"] for name in group] == names.replace("module.", "").split()
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("0.weight 1.weight 2.weight", "blocks of 1, 2 names"),
+        ("0.weight  1.weight", "expected 3 names, found 2"),
+        ("0.weight  1.weight 1.weight", "listed twice"),
+        ("0.weight  1.weight 3.weight", "no such weight"),
+        ("", "found 0"),
+    ],
+)
+def test_a_list_that_does_not_fit_is_refused(names, words, tmp_path, out):
+    equal_layers(tmp_path / "run.pt", [1], [0, 2])
+    assert words in refusal(tmp_path / "run.pt", out, "--to=dcp", *as_list(tmp_path, names))
+
+
+def llama_names(source):
+    """The names of a Llama's parameters, in the model's order."""
+    parts = ["embed", "layers", "q_", "k_", "v_", "o_", "gate", "up_", "down", "input", "post", "norm", "lm_head"]
+
+    def position(name):
+        last = next(index for index in range(len(parts))[::-1] if f".{parts[index]}" in f".{name}")
+        return (1, int(name.split(".")[2]), last) if "layers" in name else (last,)
+
+    return sorted(load_file(source / "model.safetensors"), key=position)
+
+
+def test_a_list_in_another_order_is_refused_where_shapes_show_it(tmp_path, out):
+    source = source_of("pytorch/hf-trainer")
+    names = sorted(llama_names(source))
+    assert "cannot be the optimizer's parameter" in refusal(
+        source, out, "--to=dcp", *as_list(tmp_path, " ".join(names))
+    )
+
+
+def test_a_plain_trainer_run_keeps_its_loss_scale_and_its_unused_parameters(copy_of, tmp_path, out):
+    (source,) = copy_of("pytorch/hf-trainer").iterdir()
+    names = llama_names(source)
+    torch.save({"scale": 128.0, "growth_factor": 2.0}, source / "scaler.pt")
+    edit_pickle(source / "optimizer.pt", lambda saved: saved["state"].pop(0))
+    run("convert", source, named := tmp_path / "named", "--to=trainer", *as_list(tmp_path, " ".join(names)))
+
+    config = {"zero_optimization": {"stage": 3}, "fp16": {"enabled": "auto"}}
+    run("convert", named, out, "--to=zero", "--ds-config", as_json(tmp_path, config))
+    assert (shard(out)["loss_scaler"]["state"]["cur_scale"], shard(out)["dynamic_loss_scale"]) == (128, True)
+    assert next(iter(model_file(out)["param_shapes"][0])) == names[0]
+
+    run("convert", named, out, "--to=trainer", "--layout=fsdp-full", "--force")
+    unused = torch.load(out / "optimizer.bin")["state"][names[0]]
+    assert (unused["step"], unused["exp_avg"].any(), unused["exp_avg_sq"].any()) == (0, False, False)
+
+
+def test_fsdps_own_weights_count_over_the_published_ones(tmp_path, out):
+    run("convert", source_of(TRAINER), source := tmp_path / "full", "--to=trainer", "--layout=fsdp-full")
+    shutil.copy(source_of("pytorch/hf-trainer") / "model.safetensors", source)
+    run("convert", source, out, "--to=trainer")
+    assert_same(load_file(out / "model.safetensors"), expected(TRAINER))
+
+
+def test_an_order_that_is_not_the_models_is_a_warning_and_can_be_set(tmp_path, out):
+    source, flags = training_file(tmp_path / "run.pt"), ("--to=zero", "--stage=2", "--world=1")
+    names = torch.load(source)["optimizer"]["param_groups"][0]["param_names"]
+    edit_pickle(
+        source, lambda saved: [saved["optimizer"]["param_groups"][0][k].reverse() for k in ("params", "param_names")]
+    )
+    assert "has `1.bias` before `1.weight`" in run("convert", source, out, *flags).stderr
+    assert list(model_file(out)["param_shapes"][0]) == names[::-1]
+    assert not run_json("convert", source, out, *flags, "--force", *as_list(tmp_path, " ".join(names)))["warnings"]
+    assert list(model_file(out)["param_shapes"][0]) == names
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor parallelism"),
+        ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}, "NVMe"),
+        ({"zero_optimization": {"stage": 3, "mics_shard_size": 2}}, "MiCS"),
+    ],
+)
+def test_a_config_for_files_that_we_do_not_write_is_refused(setting, words, tmp_path, out):
+    config = as_json(tmp_path, {"zero_optimization": {"stage": 2}, **setting})
+    assert words in refusal(source_of(ZERO2), out, "--to=zero", "--ds-config", config)
+
+
+def test_lightning_keeps_its_precision_under_a_config_without_one(tmp_path, out):
+    config = as_json(tmp_path, {"zero_optimization": {"stage": 2}})
+    run("convert", source_of("deepspeed/lightning-zero2-w2"), half := tmp_path / "half", "--to=zero", "--dtype=fp16")
+    run("convert", half, out, "--to=zero", "--ds-config", config)
+    assert shard(out)["dynamic_loss_scale"] is True
+
+
+def test_a_job_without_deepspeeds_scheduler_gets_torchs(copy_of, tmp_path, out):
+    (source,) = copy_of("deepspeed/trainer-llama-zero2-w2").iterdir()
+    (source / "scheduler.pt").unlink()
+    (path,) = source.glob("*/mp_rank_00_model_states.pt")
+    edit_pickle(path, lambda saved: saved.update(lr_scheduler={"last_batch_iteration": 2}))
+    run("convert", source, out, "--to=zero", "--ds-config", as_json(tmp_path, {"zero_optimization": {"stage": 2}}))
+    assert model_file(out)["lr_scheduler"]["last_epoch"] == 3
+
+
+def test_the_trainer_gets_two_groups_from_a_scripts_one(tmp_path, out):
+    run("convert", training_file(tmp_path / "run.pt", step=1), out, "--to=trainer")
+    groups = torch.load(out / "optimizer.pt")["param_groups"]
+    assert [group["param_names"] for group in groups] == [["0.weight", "1.weight"], ["0.bias", "1.bias"]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flattens", [False, True])
+def test_dcp_comes_back_from_our_format_with_the_keys_that_its_job_asks_for(flattens, tmp_path, out):
+    def state():
+        model = torch.nn.Linear(3, 2)
+        optimizer = torch.optim.AdamW(model.parameters() if flattens else model.named_parameters())
+        model(torch.rand(3)).sum().backward()
+        optimizer.step()
+        parts = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flattens))
+        return {"app": dict(zip(("net", "opt"), parts))}
+
+    dcp.save(saved := state(), checkpoint_id=tmp_path / "saved")
+    run("convert", tmp_path / "saved", tmp_path / "safe", "--to=unshard")
+    run("convert", tmp_path / "safe", out, "--to=dcp")
+    dcp.load(loaded := state(), checkpoint_id=out)
+    assert repr(loaded) == repr(saved)
+
+
+def test_our_format_lists_what_else_is_in_a_trainer_folder(copy_of, out):
+    (source,) = copy_of(TRAINER).iterdir()
+    (source / "notes.txt").write_text("mine")
+    assert run_json("convert", source, out, "--to=unshard")["not_written"] == ["notes.txt"]
+
+
+def test_arguments_of_a_foreign_class_still_give_the_global_batch(copy_of, out):
+    (source,) = copy_of("pytorch/hf-trainer").iterdir()
+    micro = json.loads((source / "trainer_state.json").read_text())["train_batch_size"]
+    torch.save(argparse.Namespace(gradient_accumulation_steps=6), source / "training_args.bin")
+    assert f"it was {6 * micro}, so" in run("convert", source, out, "--to=trainer", "--world=3").stderr
+    (source / "training_args.bin").unlink()
+    warning = run("convert", source, out, "--to=trainer", "--world=3", "--force").stderr
+    assert f"it was {micro} if the run did not accumulate" in warning
+
+
+def test_a_run_under_deepspeeds_scheduler_gets_the_rate_that_torchs_ask_for(copy_of, tmp_path, out):
+    source = copy_of(ZERO2)
+    (path,) = source.glob("*/mp_rank_00_model_states.pt")
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": [0.5, 0.25]}}
+    edit_pickle(path, lambda saved: saved["ds_config"].update(scheduler=scheduler))
+    run("convert", source, out, "--to=dcp")
+    run("convert", out, file := tmp_path / "back.pt", "--optimizer")
+    assert [group["initial_lr"] for group in torch.load(file)["optimizer"]["param_groups"]] == [0.5, 0.25]
+
+
+def test_the_trainer_goes_on_from_the_optimizers_step_where_there_is_no_other(tmp_path, out):
+    run("convert", training_file(tmp_path / "run.pt"), out, "--to=trainer")
+    assert json.loads((out / "trainer_state.json").read_text())["global_step"] == 1

@@ -10,7 +10,7 @@ CASES = sorted(
     str(path.parents[1].relative_to(FIXTURES))
     for family in ("deepspeed", "pytorch")
     for path in (FIXTURES / family).glob("*/expected/optimizer.safetensors")
-)
+) + ["megatron/mcore-dist-moe-ep2", "megatron/msamp-deepspeed-zero2-dp2"]
 TARGETS = {
     "zero-1": ["--to=zero", "--stage=1", "--world=8"],
     "zero-2": ["--to=zero", "--stage=2", "--world=4"],
@@ -24,16 +24,17 @@ TARGETS = {
 }
 
 
-def reason_to_refuse(case, target, step):
+def reason_to_refuse(case, target):
     """What the error must say, where the target cannot hold the case."""
+    has_deepspeeds_experts = case.startswith("deepspeed/") and "moe" in case
     is_trainer = "--to=trainer" in TARGETS[target]
     if "elastic" in case and (is_trainer or target.startswith("zero")):
         return "without hyperparameters"
-    if "moe" in case and target.endswith("-3"):
+    if has_deepspeeds_experts and target.endswith("-3"):
         return "does not run at stage 3"
-    if "moe" in case and "ep1" not in case and target == "universal-2":
+    if has_deepspeeds_experts and "ep1" not in case and target == "universal-2":
         return "--ep 1"
-    return "nor a step count" if is_trainer and step is None else None
+    return None
 
 
 def state_of(source, file):
@@ -70,7 +71,7 @@ def test_state_survives_every_target(case, tmp_path):
     for target, flags in TARGETS.items():
         (tmp_path / target).mkdir()
         out = tmp_path / target / "out"
-        if reason := reason_to_refuse(case, target, wanted[3][1]):
+        if reason := reason_to_refuse(case, target):
             assert reason in refusal(source, out, *flags)
             continue
         summary = run_json("convert", source, out, *flags)
@@ -83,7 +84,10 @@ def test_state_survives_every_target(case, tmp_path):
 
 
 @pytest.mark.parametrize("middle", ["dcp", "unshard"])
-@pytest.mark.parametrize("case", [case for case in CASES if about(case).get("stage") and "elastic" not in case])
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if case.startswith("deepspeed/") and about(case).get("stage") and "elastic" not in case],
+)
 def test_a_detour_gives_the_same_zero_files(case, middle, tmp_path):
     """Masters, moments, working copies, frozen weights, ties, buffers, scaler and counters."""
     source, flags = source_of(case), ["--to=zero", "--world=4", f"--stage={about(case)['stage']}"]

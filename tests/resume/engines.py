@@ -71,8 +71,11 @@ def zero(config, save=None, load=None, model=()):
     def global_name(name):
         return re.sub(r"(?<=deepspeed_experts\.)\d+", lambda local: str(first_expert + int(local[0])), name)
 
-    net = models.prepare(c, models.Net(c), global_name)
+    net = build(c, global_name)
     optimizer = models.optimizer(c, net)
+    if c["groups"] == "frozen":
+        optimizer.add_param_group({"params": [p for p in net.parameters() if not p.requires_grad], "lr": 0.5})
+        optimizer.param_groups.reverse()
     engine = deepspeed.initialize(model=net, optimizer=optimizer, lr_scheduler=scheduler_for, config=config)[0]
     seen = {"routing": {}}
     if net.blocks[1].moe:
@@ -89,9 +92,16 @@ def zero(config, save=None, load=None, model=()):
     return {**seen, "at_5": engine_state(engine, global_name)}
 
 
+def build(c, rename=lambda name: name):
+    net = models.Net(c)
+    if c["buffers"]:
+        net.register_buffer("class_weight", torch.rand(4))  # named like a parameter
+    return models.prepare(c, net, rename)
+
+
 def fsdp(save=None, load=None, model=()):
     c = settings(load, **dict(model))
-    net = models.prepare(c, models.Net(c))
+    net = build(c)
     for module in (*net.blocks, net):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = models.optimizer(c, net)

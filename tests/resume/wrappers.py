@@ -16,10 +16,13 @@ from transformers import LlamaForCausalLM, Trainer  # noqa: F401 - loaded here o
 from resume.engines import LAST, SAVED_AT, batch, engine_state, scheduler_for, settings, torch_state
 
 GLOBAL_BATCH = 6
+FROZEN = ["model.layers.0.mlp.up_proj.weight", "model.decoder.layers.0.self_attn.v_proj.weight"]
+# The gradient of these is rounding noise, which Adam would blow up to whole steps.
+FROZEN += [f"model.decoder.layers.{layer}.self_attn.k_proj.bias" for layer in range(2)]
 FSDP_STATE = {"fsdp-full": "FULL_STATE_DICT", "fsdp-sharded": "SHARDED_STATE_DICT"}
 
 
-def trainer(config=None, layout="plain", save=None, load=None, lora=False):
+def trainer(config=None, layout="plain", save=None, load=None, lora=False, arch="llama"):
     # use_cpu=True would turn DeepSpeed and FSDP off, so the two libraries are told directly that this is gloo.
     kinds = accelerate.DistributedType
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
@@ -47,14 +50,14 @@ def trainer(config=None, layout="plain", save=None, load=None, lora=False):
     if sharding:
         accelerate.PartialState().distributed_type = kinds.MULTI_GPU
     # The Trainer does not save an adapter's base, so that is the same in every job.
-    c = settings(load and not lora, arch="llama", frozen=["model.layers.0.mlp.up_proj.weight"])
+    c = settings(load and not lora, arch=arch, frozen=FROZEN)
     model = models.prepare(c, models.transformer(c))
     if lora:
         torch.manual_seed(2 if load else 1)
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
         )
-    seen = {}
+    seen = {"trained": [name for name, parameter in model.named_parameters() if parameter.requires_grad]}
 
     class Watch(transformers.TrainerCallback):
         def on_save(self, args, state, control, **_):

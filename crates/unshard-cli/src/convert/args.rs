@@ -63,6 +63,9 @@ pub struct Convert {
     /// The untrained tensors that are buffers, not frozen parameters, where SRC does not say; repeatable
     #[arg(long, value_name = "GLOB")]
     buffers: Vec<String>,
+    /// The names of the parameters that the job trains, one on a line and in its order, where SRC lacks them
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    trained: Option<PathBuf>,
     /// How the Trainer that will resume keeps its state [default: plain]
     #[arg(long, value_name = "L")]
     layout: Option<Layout>,
@@ -133,6 +136,7 @@ impl Convert {
         (options.world, options.allow_global) = (self.world, self.allow_global.clone());
         (options.stage, options.ep, options.ds_config) = (self.stage, self.ep, self.ds_config.clone());
         (options.buffers, options.layout) = (self.buffers.clone(), self.layout.map(Into::into));
+        options.trained = self.trained.clone();
         (options.model_key, options.optimizer_key) = (self.model_key.clone(), self.optimizer_key.clone());
         (options.resume, options.distributed) = (self.resume, self.distributed);
         (options.force, options.dry_run) = (self.force, self.dry_run);

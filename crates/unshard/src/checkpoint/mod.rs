@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 
 pub use dtype::Dtype;
 pub use layout::{FileLayout, Layout, Part};
-pub use optimizer::{Group, Naming, Optimizer, Slots};
+pub use optimizer::{Group, Naming, Optimizer, Slots, Spelling};
 pub use region::{Dims, Region, checked_count, position_of, row_major_strides};
 pub use source::{Encoding, Entry, Lazy, Run, Source, Span, Stripes};
 pub use tensor::Tensor;
@@ -66,6 +66,13 @@ pub struct Origin {
     pub zero_stage: Option<u64>,
     /// Whether a rank held only a part of the model: a pipeline stage or a tensor-parallel slice.
     pub is_model_parallel: bool,
+}
+
+impl Origin {
+    /// The key to save the model under again. A `torch.save` of a bare state dict has none.
+    pub fn saved_key(&self) -> Option<&str> {
+        self.key.as_deref().filter(|key| *key != "." || matches!(self.format, "dcp" | "unshard"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

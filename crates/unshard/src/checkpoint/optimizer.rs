@@ -14,6 +14,18 @@ pub struct Optimizer {
     /// Under the owner's name, for tied parameters.
     pub state: IndexMap<String, Slots>,
     pub naming: Naming,
+    pub spelling: Spelling,
+}
+
+/// How torch's state dict was keyed. `dcp.load` asks for the keys of the live optimizer, and fails without one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Spelling {
+    #[default]
+    Plain,
+    /// Each group also has `param_names`.
+    WithNames,
+    /// As `flatten_optimizer_state_dict` gives it, with options for each parameter.
+    Flattened,
 }
 
 #[derive(Clone, Default)]

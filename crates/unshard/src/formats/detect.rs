@@ -35,7 +35,7 @@ pub fn open(source: &Place, reading: &Reading) -> Result<Checkpoint> {
             .at(source)
             .hint("pass the folder that holds the tag folders, or leave --tag out"));
     }
-    if reading.key.is_some() && checkpoint.origin.key.is_none() {
+    if reading.key.is_some() && (checkpoint.origin.key.is_none() || checkpoint.origin.format == "unshard") {
         return Err(Error::invalid("--key does not apply: this checkpoint holds one model")
             .at(source)
             .hint("leave --key out"));

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use indexmap::IndexMap;
 
 use super::fingerprint;
-use crate::checkpoint::{Dims, Group, Naming, Optimizer, Slots, Tensor, Value};
+use crate::checkpoint::{Dims, Group, Naming, Optimizer, Slots, Spelling, Tensor, Value};
 use crate::containers::json;
 use crate::{Error, Result};
 
@@ -22,6 +22,7 @@ pub struct Numbered {
     /// Each group's options and parameters.
     pub groups: Vec<(Value, Vec<Param>)>,
     pub has_names: bool,
+    pub spelling: Spelling,
 }
 
 pub fn no_match() -> Error {
@@ -59,7 +60,7 @@ impl Numbered {
             let (_, params) = groups.entry(json::to_text(&options)).or_insert((options, Vec::new()));
             params.push(Param { key: name.to_owned(), slots, master: None });
         }
-        Self { groups: groups.into_values().collect(), has_names: true }
+        Self { groups: groups.into_values().collect(), has_names: true, spelling: Spelling::Flattened }
     }
 
     /// Reads `{"state": ..., "param_groups": ...}`.
@@ -71,12 +72,15 @@ impl Numbered {
         let key_of = |key: &Value| key.as_str().map_or_else(|| key.to_string(), str::to_owned);
         let states = state_dict.get("state").as_entries().unwrap_or_default();
         let states: HashMap<String, &Value> = states.iter().map(|(key, state)| (key_of(key), state)).collect();
-        let mut numbered = Self { groups: Vec::new(), has_names: true };
+        let has_lists = groups.iter().any(|group| !group.get("param_names").is_none());
+        let spelling = if has_lists { Spelling::WithNames } else { Spelling::Plain };
+        let mut numbered = Self { groups: Vec::new(), has_names: true, spelling };
         for group in groups {
             let mut params = Vec::new();
             for (position, key) in group.get("params").items().iter().enumerate() {
                 let slots = states.get(&key_of(key)).into_iter().flat_map(|state| state.named());
-                let name = group.get("param_names").at(position).as_str().or(key.as_str());
+                // `get_state_dict` has the model's own names, and an optimizer those that it was given.
+                let name = key.as_str().or(group.get("param_names").at(position).as_str());
                 numbered.has_names &= name.is_some();
                 let slots = slots.map(|(slot, value)| (slot.to_owned(), value.clone())).collect();
                 params.push(Param { key: name.map_or_else(|| key_of(key), str::to_owned), slots, master: None });
@@ -108,6 +112,7 @@ impl Numbered {
     /// Adds the groups of a second optimizer, numbered on from these.
     pub fn chain(&mut self, mut second: Self) {
         self.has_names &= second.has_names;
+        self.spelling = second.spelling;
         let params = second.groups.iter_mut().flat_map(|(_, params)| params).filter(|_| !second.has_names);
         params.zip(self.params().count()..).for_each(|(param, number)| param.key = number.to_string());
         self.groups.extend(second.groups);
@@ -120,7 +125,7 @@ impl Numbered {
     }
 
     fn under<'a>(&self, naming: Naming, mut names: impl Iterator<Item = Option<&'a str>>) -> Optimizer {
-        let mut optimizer = Optimizer { naming, ..Optimizer::default() };
+        let mut optimizer = Optimizer { naming, spelling: self.spelling, ..Optimizer::default() };
         for (options, params) in &self.groups {
             let named: Vec<_> =
                 params.iter().zip(&mut names).filter_map(|(param, name)| Some((name?.to_owned(), param))).collect();
@@ -186,7 +191,7 @@ impl Numbered {
 }
 
 /// The parameter's shape, if its slots agree on one. Factored or quantized state says nothing of it.
-fn shape_of(slots: &Slots) -> Option<&[u64]> {
+pub fn shape_of(slots: &Slots) -> Option<&[u64]> {
     let mut shapes =
         slots.iter().filter(|(slot, _)| *slot != "step").filter_map(|(_, value)| Some(value.as_tensor()?.shape()));
     shapes.next().filter(|first| shapes.all(|other| other == *first))

@@ -19,7 +19,7 @@ use crate::error::listing;
 use crate::formats::deepspeed::write::Form;
 use crate::formats::hf::{self, Output, SideFolders};
 use crate::formats::resume::Draft;
-use crate::formats::{Reading, megatron, numbers_in, torch, unshard};
+use crate::formats::{Reading, megatron, numbers_in, torch};
 use crate::storage::{Kind, Place, commit};
 use crate::{Error, Result};
 
@@ -174,7 +174,7 @@ impl<'a> Job<'a> {
                 return resume::torch_native(checkpoint, options, self.target, &side()?, limit, draft);
             }
             Target::Megatron => megatron::layout(checkpoint, options.world, &options.allow_global)?,
-            Target::Unshard => unshard::layout(checkpoint)?,
+            Target::Unshard => return resume::own_format(checkpoint, draft),
         };
         draft.add(output);
         Ok(())

@@ -21,7 +21,7 @@ const WRAPPERS: &[&str] = &[
 /// DDP's, which is also a name that a real child can have.
 const DDP: &str = "module.";
 
-fn without_wrappers(name: &str) -> String {
+pub fn without_wrappers(name: &str) -> String {
     name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
 }
 

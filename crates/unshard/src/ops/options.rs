@@ -136,6 +136,8 @@ pub struct ConvertOptions {
     pub ds_config: Option<PathBuf>,
     /// Globs for the untrained tensors that are buffers, where the source does not tell those from frozen parameters.
     pub buffers: Vec<String>,
+    /// A text file with the names of the parameters that the job trains, in its order, where the source lacks either.
+    pub trained: Option<PathBuf>,
     /// For [`Target::Trainer`]; plain by default.
     pub layout: Option<TrainerLayout>,
     /// Where [`Target::Dcp`] puts the model: keys joined by dots. By default as in the source, or else `model`.

@@ -100,8 +100,10 @@ pub(super) fn count_by_dtype(checkpoint: &Checkpoint) -> BTreeMap<String, u64> {
 }
 
 pub(super) fn missing(checkpoint: &Checkpoint) -> Vec<String> {
-    let frozen = "frozen parameters, which the run left out when saving (--base supplies them)";
-    checkpoint.missing.iter().cloned().chain(checkpoint.lacks_frozen.then(|| frozen.to_owned())).collect()
+    let way =
+        if crate::formats::hf::is_adapter(checkpoint) { "the adapter's base model" } else { "--base supplies them" };
+    let frozen = format!("frozen parameters, which the run left out when saving ({way})");
+    checkpoint.missing.iter().cloned().chain(checkpoint.lacks_frozen.then_some(frozen)).collect()
 }
 
 /// What a user should know of how the optimizer's state got its names.

@@ -5,7 +5,7 @@ mod folder;
 
 pub use folder::{Chunking, add_folder};
 
-use crate::checkpoint::{Checkpoint, Value};
+use crate::checkpoint::{Checkpoint, Optimizer, Spelling, Value};
 use crate::formats::resume::{self, Draft, adam, groups, ranks, roles};
 use crate::formats::{nested, torch};
 use crate::{Error, Result};
@@ -37,11 +37,49 @@ fn placed(tree: &Value, path: &[&str], value: &Value) -> Option<Value> {
     }
 }
 
+/// A job that had one of DeepSpeed's schedulers gets one of torch's, which makes `dcp.load` ask for this key.
+fn add_initial_rates(checkpoint: &mut Checkpoint) {
+    let config = checkpoint.state.get("ds_config").filter(|config| !config.get("scheduler").is_none());
+    let (Some(config), Some(optimizer)) = (config, &mut checkpoint.optimizer) else { return };
+    let peak = config.get("scheduler").get("params").get("warmup_max_lr");
+    for (index, group) in optimizer.groups.iter_mut().enumerate() {
+        let rates = [peak.at(index), peak, config.get("optimizer").get("params").get("lr"), group.options.get("lr")];
+        let rate = rates.into_iter().find(|rate| matches!(rate, Value::Float(_))).cloned();
+        if let Some(rate) = rate {
+            group.options = adam::with_default(group.options.clone(), ("initial_lr", rate));
+        }
+    }
+}
+
+/// The optimizer's state dict, with the keys that its source had.
+fn spelled(optimizer: &Optimizer, draft: &mut Draft) -> Value {
+    let state_dict = torch::optimizer_state_dict(optimizer, &mut draft.output.dropped);
+    let groups = state_dict.get("param_groups").items();
+    match optimizer.spelling {
+        Spelling::Plain => state_dict,
+        Spelling::WithNames => {
+            let groups = groups.iter().map(|group| group.with("param_names", group.get("params").clone()));
+            state_dict.with("param_groups", Value::List(groups.collect()))
+        }
+        Spelling::Flattened => {
+            let states = state_dict.get("state").named().map(|(name, slots)| ("state", name, slots.clone()));
+            let options = groups.iter().flat_map(|group| {
+                let names = group.get("params").items().iter().filter_map(Value::as_str);
+                names.map(|name| ("param_groups", name, group.without(&["params"])))
+            });
+            let mut entries = Vec::new();
+            for (table, name, fields) in states.chain(options) {
+                let key = |field| Value::from(&*format!("{table}.{name}.{field}"));
+                entries.extend(fields.named().map(|(field, value)| (key(field), value.clone())));
+            }
+            Value::dict(entries)
+        }
+    }
+}
+
 pub fn add(checkpoint: &mut Checkpoint, keys: &Keys, chunking: Chunking, draft: &mut Draft) -> Result<()> {
     let (origin, is_lightning) = (checkpoint.origin.clone(), resume::is_lightning(checkpoint));
-    // A bare state dict has no key of its own to keep.
-    let own_model_key = origin.key.as_deref().filter(|key| *key != nested::TOP || origin.format == "dcp");
-    let model_key = keys.model.or(own_model_key).unwrap_or(if is_lightning { "state_dict" } else { "model" });
+    let model_key = keys.model.or(origin.saved_key()).unwrap_or(if is_lightning { "state_dict" } else { "model" });
     let own_optimizer_key = origin.optimizer_keys.first().map(|key| &**key);
     let optimizer_key = keys.optimizer.or(is_lightning.then_some("optimizer_0")).or(own_optimizer_key);
     let (model_path, optimizer_path) = (path_of(model_key)?, path_of(optimizer_key.unwrap_or("optimizer"))?);
@@ -52,8 +90,9 @@ pub fn add(checkpoint: &mut Checkpoint, keys: &Keys, chunking: Chunking, draft: 
             draft.warn("the groups were saved without hyperparameters; load with `allow_partial_load=True`");
         }
         adam::for_torch(checkpoint, draft)?;
-        let state =
-            checkpoint.optimizer.iter().map(|state| torch::optimizer_state_dict(state, &mut draft.output.dropped));
+        adam::give_each_parameter_state(checkpoint)?;
+        add_initial_rates(checkpoint);
+        let state = checkpoint.optimizer.iter().map(|state| spelled(state, draft));
         parts.extend(state.map(|state| (optimizer_path.clone(), state)));
     }
     if ranks::pack(checkpoint) {

@@ -145,5 +145,26 @@ pub fn add_trained(checkpoint: &mut Checkpoint, model: &ModelFile, shards: &Shar
         ));
     }
     checkpoint.optimizer = Some(optimizer);
+    undo_sorting_by_dtype(checkpoint);
     Ok(())
+}
+
+/// Stage 3 sorts a group whose parameters differ in dtype, and every other loader has them in the optimizer's order.
+/// That is the model's, if the parameters of each dtype follow it.
+pub fn undo_sorting_by_dtype(checkpoint: &mut Checkpoint) {
+    let Checkpoint { weights, optimizer: Some(optimizer), warnings, .. } = checkpoint else { return };
+    let dtype = |name: &String| weights.get(name).map(|weight| weight.stored.dtype());
+    for (index, group) in optimizer.groups.iter_mut().enumerate() {
+        let runs: Vec<&[String]> = group.params.chunk_by(|a, b| dtype(a) == dtype(b)).collect();
+        if runs.len() < 2 || runs.iter().skip(1).any(|run| dtype(&run[0]) == dtype(&runs[0][0])) {
+            continue;
+        }
+        if runs.iter().all(|run| run.is_sorted_by_key(|name| weights.get_index_of(name))) {
+            group.params.sort_by_key(|name| weights.get_index_of(name));
+        } else {
+            warnings.push(format!(
+                "stage 3 sorted group {index} by dtype and lost its order; to resume in another way, pass --trained"
+            ));
+        }
+    }
 }

@@ -56,7 +56,7 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
     let folders = parallel::try_map(&names, |name| read_folder(&zero, name))?;
 
     let options = |index: usize| groups.get(index).unwrap_or(&Value::None).without(&["params"]);
-    let count = trained.values().map(|(group, _)| group + 1).max().unwrap_or(0);
+    let count = trained.values().map(|(group, _)| group + 1).chain([groups.len()]).max().unwrap_or(0);
     let groups = (0..count).map(|index| Group { options: options(index), params: Vec::new() }).collect();
     let mut optimizer = Optimizer { groups, ..Optimizer::default() };
     let shared_step = stage3.get("state").as_entries().and_then(<[_]>::first).map(|(_, state)| state.get("step"));
@@ -91,6 +91,9 @@ pub fn add(checkpoint: &mut Checkpoint, tag: &TagFolder, models: &[ModelFile]) -
         super::shards::keep_scaler(checkpoint, wrapper);
     }
     checkpoint.optimizer = Some(optimizer);
+    if models[0].is_stage3() {
+        super::stage3::undo_sorting_by_dtype(checkpoint);
+    }
     checkpoint.origin.files.push(state_place);
     checkpoint.origin.zero_stage = models[0].configured_stage();
     Ok(())

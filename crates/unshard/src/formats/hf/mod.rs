@@ -14,5 +14,6 @@ mod write;
 
 pub use adapter::{extract as extract_adapter, is_adapter};
 pub use read::{find, from_lone_safetensors, is_member, read, trainer_step};
+pub use shards::is_head;
 pub use side_files::SideFolders;
 pub use write::{Output, model_folder, one_file, weights_folder, zero_to_fp32_folder};

@@ -2,7 +2,7 @@
 
 use super::Draft;
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Dtype, Tensor, Value};
+use crate::checkpoint::{Checkpoint, Dtype, Role, Tensor, Value};
 use crate::formats::scalar;
 use crate::storage::Extent;
 
@@ -68,6 +68,29 @@ pub fn for_torch(checkpoint: &mut Checkpoint, draft: &mut Draft) -> Result<()> {
     }
     if is_uncorrected {
         draft.warn("the run turned Adam's bias correction off, which torch's Adam cannot do");
+    }
+    Ok(())
+}
+
+/// Adam makes a parameter's state at its first gradient, and `get_state_dict`'s loaders ask for it regardless.
+/// Zeros at step 0 are what Adam would start from.
+pub fn give_each_parameter_state(checkpoint: &mut Checkpoint) -> Result<()> {
+    let Checkpoint { weights, optimizer: Some(optimizer), .. } = checkpoint else { return Ok(()) };
+    let is_adams = |slot: &String| matches!(&**slot, "step" | "exp_avg" | "exp_avg_sq" | "max_exp_avg_sq");
+    if !optimizer.state.values().all(|slots| slots.contains_key("exp_avg_sq") && slots.keys().all(is_adams)) {
+        return Ok(());
+    }
+    for group in optimizer.groups.iter().filter(|group| !group.options.get("amsgrad").is_none()) {
+        let moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
+        let moments = &moments[..if group.options.get("amsgrad").as_bool() == Some(true) { 3 } else { 2 }];
+        for (name, weight) in group.params.iter().filter_map(|name| weights.get_key_value(name)) {
+            if weight.role == Role::Trained && weight.tied_to.is_none() && !optimizer.state.contains_key(name) {
+                let zeros = Tensor::zeros(weight.best().dtype(), weight.stored.shape())?;
+                let slots = moments.iter().map(|&slot| (slot.to_owned(), zeros.copy().into()));
+                let step = ("step".to_owned(), step_tensor(0.0)?.into());
+                optimizer.state.insert(name.clone(), [step].into_iter().chain(slots).collect());
+            }
+        }
     }
     Ok(())
 }

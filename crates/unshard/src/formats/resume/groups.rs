@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::Draft;
 use crate::checkpoint::{Checkpoint, Group, Naming, Optimizer, Value};
 use crate::error::listing;
 use crate::formats::{hf, no_names};
@@ -17,7 +18,10 @@ pub fn named<'a>(checkpoint: &'a Checkpoint, files: &str) -> Result<&'a Optimize
     let optimizer = optimizer.filter(|optimizer| optimizer.groups.iter().any(|group| !group.params.is_empty()));
     let optimizer = optimizer.ok_or_else(|| no_groups(files))?;
     if optimizer.naming == Naming::Numbered {
-        return Err(no_names());
+        return Err(no_names().hint(
+            "write the names of the job's trained parameters to a file, one on a line as `model.named_parameters()` \
+             gives them, and pass it to --trained; or keep the numbers with --to torch --optimizer",
+        ));
     }
     let params = optimizer.groups.iter().flat_map(|group| &group.params);
     let unknown: Vec<_> = params.filter(|name| !checkpoint.weights.contains_key(*name)).collect();
@@ -55,6 +59,12 @@ pub fn regroup(checkpoint: &mut Checkpoint, groups: Vec<(usize, Group)>) {
     }
 }
 
+pub fn drop_empty(checkpoint: &mut Checkpoint) {
+    let groups = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.groups.iter().cloned().enumerate());
+    let groups = groups.filter(|(_, group)| !group.params.is_empty()).collect();
+    regroup(checkpoint, groups);
+}
+
 /// Schedulers nest, as `SequentialLR` and Lightning's list of them do.
 fn regrouped(value: &Value, sources: &[usize], before: usize) -> Value {
     let entry = |(key, value): &(Value, Value)| {
@@ -69,13 +79,33 @@ fn regrouped(value: &Value, sources: &[usize], before: usize) -> Value {
     }
 }
 
-/// PEFT stores an adapter's weights without the adapter's name, which the live model and its optimizer have.
-pub fn restore_adapter_names(checkpoint: &mut Checkpoint) -> Result<()> {
+/// The optimizer's parameters, if they have names.
+pub fn names(checkpoint: &Checkpoint) -> impl Iterator<Item = &String> {
+    let named = checkpoint.optimizer.iter().filter(|optimizer| optimizer.naming != Naming::Numbered);
+    named.flat_map(|optimizer| &optimizer.groups).flat_map(|group| &group.params)
+}
+
+/// A loader that goes by position needs the order of the new job, and FSDP1's flat parameters or a flattened
+/// optimizer are saved in another. `checkpoint` must have its weights in the model's order.
+pub fn warn_of_odd_order(checkpoint: &Checkpoint, draft: &mut Draft) {
+    let groups = checkpoint.optimizer.iter().flat_map(|optimizer| &optimizer.groups);
+    let position = |name: &String| checkpoint.weights.get_index_of(name);
+    if let Some(pair) =
+        groups.flat_map(|group| group.params.windows(2)).find(|pair| position(&pair[0]) > position(&pair[1]))
+    {
+        draft.warn(format_args!(
+            "the optimizer has `{}` before `{}`, and the model after it; the new job loads by position, so unless it \
+             orders them as the optimizer does, give its order to --trained",
+            pair[0], pair[1]
+        ));
+    }
+}
+
+/// PEFT stores an adapter's weights without the adapter's name, which the live model's `params` have.
+pub fn restore_adapter_names<'a>(checkpoint: &mut Checkpoint, params: impl Iterator<Item = &'a String>) -> Result<()> {
     if !hf::is_adapter(checkpoint) {
         return Ok(());
     }
-    let groups = checkpoint.optimizer.iter().filter(|optimizer| optimizer.naming != Naming::Numbered);
-    let params = groups.flat_map(|optimizer| &optimizer.groups).flat_map(|group| &group.params);
     let stored_name = |live: &String| {
         let parts: Vec<&str> = live.split('.').collect();
         let without = |at: usize| {

@@ -5,12 +5,14 @@ pub mod adam;
 pub mod groups;
 pub mod ranks;
 pub mod roles;
+pub mod trained;
 
 use std::fmt::Display;
 
 use indexmap::IndexMap;
 
 use super::hf::Output;
+use super::scalar;
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Value};
 use crate::containers::pickle::restrict::restrict;
@@ -69,6 +71,20 @@ impl Draft {
             group.options = kept.unwrap_or_default();
         }
     }
+}
+
+/// A source that saved no step count of its own has taken as many steps as its optimizer.
+pub fn ensure_step(checkpoint: &mut Checkpoint, draft: &mut Draft) -> Result<()> {
+    if checkpoint.step.is_none() {
+        let states = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.state.values());
+        let counts = states.filter_map(|slots| slots.get("step")).map(scalar).collect::<Result<Vec<_>>>()?;
+        checkpoint.step = counts.into_iter().flatten().map(|count| count as u64).max();
+        match checkpoint.step {
+            Some(step) => draft.note(format_args!("the source has no step count, so it is the optimizer's: {step}")),
+            None => draft.note("neither the source nor its optimizer has a step count"),
+        }
+    }
+    Ok(())
 }
 
 /// Whether this key of the other state is a part of the model's `state_dict()`.

@@ -46,7 +46,9 @@ pub fn restore(checkpoint: &mut Checkpoint) {
 /// Leaves in the groups just what DeepSpeed would train, and gives every weight a role. Returns the weights that
 /// were taken for buffers and for frozen parameters without proof.
 pub fn settle(checkpoint: &mut Checkpoint, draft: &mut Draft) -> [Vec<String>; 2] {
-    let Checkpoint { weights, optimizer: Some(optimizer), .. } = checkpoint else { return Default::default() };
+    let Checkpoint { weights, optimizer: Some(optimizer), origin, state, .. } = checkpoint else {
+        return Default::default();
+    };
     let (has_stepped, mut trained, mut idle) = (!optimizer.state.is_empty(), HashSet::new(), Vec::new());
     for group in &mut optimizer.groups {
         for name in std::mem::take(&mut group.params) {
@@ -56,7 +58,8 @@ pub fn settle(checkpoint: &mut Checkpoint, draft: &mut Draft) -> [Vec<String>; 2
             }
             // An optimizer that was given `model.parameters()` lists the frozen ones too, without state.
             let weight = &mut weights[&owner];
-            let is_idle = has_stepped && weight.role != Role::Trained && !optimizer.state.contains_key(&owner);
+            let may_be_frozen = weight.role == Role::Frozen || has_stepped && weight.role != Role::Trained;
+            let is_idle = may_be_frozen && !optimizer.state.contains_key(&owner);
             idle.extend((is_idle && weight.role == Role::Unknown).then_some(name));
             weight.role = if is_idle || weight.stored.count() == 0 { Role::Frozen } else { Role::Trained };
             if weight.role == Role::Trained && trained.insert(owner.clone()) {
@@ -71,11 +74,20 @@ pub fn settle(checkpoint: &mut Checkpoint, draft: &mut Draft) -> [Vec<String>; 2
         ));
     }
     let trained_endings: HashSet<&str> = trained.iter().map(|name| ending(name)).collect();
+    // FSDP shards parameters and never buffers. Our own chunks, of a run that came from DeepSpeed, say nothing.
+    let is_sharded = |weight: &Weight| {
+        (weight.stored.shape().first() > Some(&1) && weight.stored.count() > 0)
+            .then(|| weight.stored.pieces().len() > 1)
+    };
+    let is_fsdp = matches!(origin.format, "dcp" | "ranks")
+        && !state.contains_key("ds_config")
+        && trained.iter().filter_map(|name| is_sharded(&weights[name])).min() == Some(true);
     let [mut buffers, mut frozen] = Default::default();
     for (name, weight) in weights.iter_mut().filter(|(name, _)| !trained.contains(*name)) {
         match weight.role {
             Role::Unknown if weight.tied_to.is_none() => {
-                let is_frozen = looks_like_a_parameter(ending(name), weight, &trained_endings);
+                let is_frozen = !(is_fsdp && is_sharded(weight) == Some(false))
+                    && looks_like_a_parameter(ending(name), weight, &trained_endings);
                 weight.role = if is_frozen { Role::Frozen } else { Role::Buffer };
                 if weight.stored.dtype().is_float() && !ending(name).starts_with("running_") {
                     Vec::push(if is_frozen { &mut frozen } else { &mut buffers }, name.clone());

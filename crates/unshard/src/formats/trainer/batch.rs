@@ -8,9 +8,9 @@ use crate::formats::resume::Draft;
 /// Beyond any real batch; it bounds the search for divisors.
 const LARGEST_BATCH: u64 = 1 << 32;
 
-/// The samples in one step of the run, over all ranks.
-fn global_batch(checkpoint: &Checkpoint) -> Option<u64> {
-    let (arguments, state) = (arguments(checkpoint), saved_state(checkpoint));
+/// The samples in one step of the run, over all ranks, and whether that counts the accumulation.
+fn global_batch(checkpoint: &Checkpoint) -> Option<(u64, bool)> {
+    let (arguments, state) = (&arguments(checkpoint), saved_state(checkpoint));
     let config = checkpoint.state.get("ds_config").unwrap_or(&Value::None);
     let product = |factors: [Option<u64>; 3]| factors.into_iter().try_fold(1u64, |all, one| all.checked_mul(one?));
     // The state's figure also covers DataParallel and `auto_find_batch_size`.
@@ -23,7 +23,10 @@ fn global_batch(checkpoint: &Checkpoint) -> Option<u64> {
         .or(config.get("train_batch_size").as_u64())
         .or_else(|| counter("global_samples")?.checked_div(counter("global_steps")?))
         .or(product([micro, accumulation(config), ranks]))
-        .filter(|batch| (1..=LARGEST_BATCH).contains(batch))
+        .map(|batch| (batch, true))
+        // FSDP's sharded checkpoints have no arguments.
+        .or(product([micro, Some(1), ranks]).map(|batch| (batch, false)))
+        .filter(|(batch, _)| (1..=LARGEST_BATCH).contains(batch))
 }
 
 /// Each micro-batch size and accumulation count that make `batch` on `world` ranks.
@@ -36,28 +39,32 @@ fn pairs(batch: u64, world: u64) -> Vec<(u64, u64)> {
     pairs
 }
 
+fn how_to_keep(batch: u64, world: Option<u64>) -> String {
+    let Some(world) = world else { return "and --world lists the settings that keep it".to_owned() };
+    let pairs: Vec<_> = pairs(batch, world).iter().map(|(micro, steps)| format!("{micro} x {steps}")).collect();
+    if pairs.is_empty() {
+        return format!(
+            "and of the micro-batch and accumulation pairs that keep it with a world size of {world} there are none"
+        );
+    }
+    format!(
+        "so with a world size of {world} set the micro-batch and the accumulation (per_device_train_batch_size x \
+         gradient_accumulation_steps) to {}; older releases of transformers take the micro-batch from \
+         `train_batch_size` in trainer_state.json instead",
+        pairs.join(" or ")
+    )
+}
+
 /// `world` is the new job's, if that is known.
 pub fn warn_of_data_position(checkpoint: &Checkpoint, world: Option<u64>, draft: &mut Draft) {
     if !super::is_run(checkpoint) || world.is_some() && world == checkpoint.origin.world {
         return;
     }
-    let advice = match (global_batch(checkpoint), world) {
-        (None, _) => "the files do not say what it was".to_owned(),
-        (Some(batch), None) => format!("it was {batch}, and --world lists the settings that keep it"),
-        (Some(batch), Some(world)) => match &pairs(batch, world)[..] {
-            [] => format!(
-                "it was {batch}, and of the micro-batch and accumulation pairs that keep it with a world size of {world} there are none"
-            ),
-            pairs => {
-                let pairs: Vec<_> = pairs.iter().map(|(micro, steps)| format!("{micro} x {steps}")).collect();
-                format!(
-                    "it was {batch}, so with a world size of {world} set the micro-batch and the accumulation \
-                     (per_device_train_batch_size x gradient_accumulation_steps) to {}",
-                    pairs.join(" or ")
-                )
-            }
-        },
-    };
+    let advice = global_batch(checkpoint).map_or("the files do not say what it was".to_owned(), |(batch, is_whole)| {
+        let doubt =
+            if is_whole { "" } else { " if the run did not accumulate (else multiply the accumulation by the run's)" };
+        format!("it was {batch}{doubt}, {}", how_to_keep(batch, world))
+    });
     draft.warn(format_args!(
         "on a new world size the Trainer skips or repeats data unless the global batch stays the same; {advice}"
     ));

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::STATE_FILE;
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Value};
+use crate::checkpoint::{Checkpoint, Dtype, Value};
 use crate::containers::torch::TorchFile;
 use crate::formats::hf::{self, SideFolders};
 use crate::formats::resume::Draft;
@@ -120,7 +120,7 @@ pub fn add_files(
 }
 
 /// Lists what else a callback or a user put in the Trainer's folder.
-fn list_the_rest(checkpoint: &Checkpoint, draft: &mut Draft) {
+pub fn list_the_rest(checkpoint: &Checkpoint, draft: &mut Draft) {
     let Some(folder) = checkpoint.origin.side_folder.as_ref().filter(|_| super::is_run(checkpoint)) else { return };
     let is_covered = |name: &String| {
         let place = folder.join(name);
@@ -136,7 +136,18 @@ fn list_the_rest(checkpoint: &Checkpoint, draft: &mut Draft) {
     draft.output.dropped.extend(rest);
 }
 
-/// The arguments of the run, or `None`.
-pub fn arguments(checkpoint: &Checkpoint) -> &Value {
-    checkpoint.state.get(ARGUMENTS).unwrap_or(&Value::None)
+/// The arguments of the run, or `None`. Those of a foreign class, such as TRL's, leave the state and are still true.
+pub fn arguments(checkpoint: &Checkpoint) -> Value {
+    let saved = || {
+        let file = checkpoint.origin.files.iter().find(|file| file.name() == ARGUMENTS)?;
+        file.open().and_then(TorchFile::open).and_then(|file| file.value()).ok()
+    };
+    checkpoint.state.get(ARGUMENTS).cloned().or_else(saved).unwrap_or_default()
+}
+
+/// The dtype that the run's `bf16` or `fp16` argument asked for.
+pub fn precision(checkpoint: &Checkpoint) -> Option<Dtype> {
+    let arguments = arguments(checkpoint);
+    let is_on = |(flag, _): &(&str, Dtype)| arguments.get(flag).as_bool() == Some(true);
+    [("bf16", Dtype::Bf16), ("fp16", Dtype::F16)].into_iter().find(is_on).map(|(_, dtype)| dtype)
 }

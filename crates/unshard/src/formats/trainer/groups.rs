@@ -3,12 +3,13 @@
 
 use std::collections::HashSet;
 
-use crate::checkpoint::{Checkpoint, Group, Value};
-use crate::formats::resume::{Draft, groups::regroup};
+use crate::checkpoint::{Checkpoint, Group, Naming, Role, Value};
+use crate::formats::resume::Draft;
+use crate::formats::resume::groups::{self, regroup};
 use crate::{Error, Result};
 
 /// The rule of `Trainer.get_decay_parameter_names`, with `nn.LayerNorm` told by its tensors.
-fn decays(checkpoint: &Checkpoint, name: &str) -> bool {
+pub fn decays(checkpoint: &Checkpoint, name: &str) -> bool {
     let lower = name.to_lowercase();
     let is_named = ["bias", "layernorm", "rmsnorm"].iter().any(|word| lower.contains(word))
         || lower.split('.').any(|part| part == "norm" || part.ends_with("_norm"));
@@ -19,12 +20,33 @@ fn decays(checkpoint: &Checkpoint, name: &str) -> bool {
     !is_named && !is_layer_norm
 }
 
-/// Makes the Trainer's two groups of one that DeepSpeed had.
+/// The Trainer's two groups have only what requires gradients, so a parameter without state was unused, not frozen.
+pub fn mark_trained(checkpoint: &mut Checkpoint) {
+    if super::is_run(checkpoint) && checkpoint.optimizer.as_ref().is_some_and(|optimizer| optimizer.groups.len() == 2) {
+        for name in groups::names(checkpoint).cloned().collect::<Vec<_>>() {
+            if let Some(weight) = checkpoint.weights.get_mut(&name).filter(|weight| weight.role == Role::Unknown) {
+                weight.role = Role::Trained;
+            }
+        }
+    }
+}
+
+fn names_optimizer(config: &Value) -> bool {
+    !config.get("optimizer").is_none()
+}
+
+/// Makes the Trainer's two groups of one, unless a Trainer had that one from its user.
 pub fn split(checkpoint: &mut Checkpoint, draft: &mut Draft) {
-    let groups = checkpoint.optimizer.as_ref().map(|optimizer| &optimizer.groups[..]);
-    let (Some([only]), true) = (groups, checkpoint.state.contains_key("ds_config")) else { return };
+    let optimizer = checkpoint.optimizer.as_ref().filter(|optimizer| optimizer.naming != Naming::Numbered);
+    let Some([only]) = optimizer.map(|optimizer| &optimizer.groups[..]) else { return };
     let (decayed, others): (Vec<_>, Vec<_>) = only.params.iter().cloned().partition(|name| decays(checkpoint, name));
-    if !decayed.is_empty() && !others.is_empty() {
+    let (is_mixed, config) = (!decayed.is_empty() && !others.is_empty(), checkpoint.state.get("ds_config"));
+    if super::is_run(checkpoint)
+        && config.is_none_or(|config| is_mixed && config.as_str().is_none() && !names_optimizer(config))
+    {
+        return;
+    }
+    if is_mixed {
         draft.note(
             "the run's one group became the Trainer's two; both keep its hyperparameters, so biases and norms keep \
              its weight decay",
@@ -36,10 +58,10 @@ pub fn split(checkpoint: &mut Checkpoint, draft: &mut Draft) {
 
 /// Gives a Trainer run the groups that it will have under the new job's DeepSpeed `config`.
 pub fn regroup_for_deepspeed(checkpoint: &mut Checkpoint, config: &Value, draft: &mut Draft) -> Result<()> {
-    let names_optimizer = |config: &Value| !config.get("optimizer").is_none();
     if !names_optimizer(config) {
         if checkpoint.state.get("ds_config").is_some_and(names_optimizer) {
             split(checkpoint, draft);
+            groups::drop_empty(checkpoint);
         }
         return Ok(());
     }
@@ -56,7 +78,10 @@ pub fn regroup_for_deepspeed(checkpoint: &mut Checkpoint, config: &Value, draft:
         return Err(Error::ambiguous(
             "a config that names the optimizer puts all parameters in one group, and the source has lost their order",
         )
-        .hint("take `optimizer` out of the new job's config, so that the Trainer builds the groups that the run had"));
+        .hint(
+            "give the order to --trained; or take `optimizer` out of the new job's config, so that the Trainer builds \
+             the groups that the run had",
+        ));
     }
     draft.warn(
         "the config names the optimizer, so the run's two groups became one with the hyperparameters of the first: \

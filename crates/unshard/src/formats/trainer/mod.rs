@@ -6,11 +6,13 @@
 mod batch;
 mod files;
 mod groups;
+mod model;
 mod write;
 
 pub use batch::warn_of_data_position;
-pub use files::{add_files, is_needed_global, read_files};
-pub use groups::regroup_for_deepspeed;
+pub use files::{add_files, is_needed_global, list_the_rest, precision, read_files};
+pub use groups::{decays, mark_trained, regroup_for_deepspeed};
+pub use model::{own_weights, restore_tied_head};
 pub use write::{Arrangement, add_layout, add_model, add_scheduler};
 
 use crate::checkpoint::{Checkpoint, Value};

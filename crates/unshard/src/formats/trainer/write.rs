@@ -87,8 +87,12 @@ pub fn add_layout(
     if !is_numbered || arrangement != Arrangement::Plain {
         resume::groups::require_hyperparameters(resume::groups::named(checkpoint, "the Trainer's files")?)?;
     }
+    resume::ensure_step(checkpoint, draft)?;
     groups::split(checkpoint, draft);
     adam::for_torch(checkpoint, draft)?;
+    if arrangement != Arrangement::Plain {
+        adam::give_each_parameter_state(checkpoint)?;
+    }
     add_scheduler(checkpoint, draft);
     add_initial_rates(checkpoint);
     if !super::is_run(checkpoint) {

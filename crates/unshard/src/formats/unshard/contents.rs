@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::manifest::{Declaration, Manifest};
 use super::values::{Decoder, Encoder};
-use crate::checkpoint::{Checkpoint, Dtype, Group, Naming, Optimizer, Role, Tensor, Weight};
+use crate::checkpoint::{Checkpoint, Dtype, Group, Naming, Optimizer, Role, Spelling, Tensor, Weight};
 use crate::{Error, Result};
 
 const ROLES: [(Role, &str); 4] =
@@ -17,6 +17,8 @@ const NAMINGS: [(Naming, &str); 4] = [
     (Naming::ByOrder, "by_order"),
     (Naming::Numbered, "numbered"),
 ];
+const SPELLINGS: [(Spelling, &str); 3] =
+    [(Spelling::Plain, ""), (Spelling::WithNames, "with_names"), (Spelling::Flattened, "flattened")];
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -37,6 +39,12 @@ struct OriginRecord {
     description: String,
     world: Option<u64>,
     zero_stage: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model_key: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    optimizer_keys: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_model_parallel: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -57,6 +65,8 @@ struct WeightRecord {
 #[derive(Serialize, Deserialize)]
 struct OptimizerRecord {
     naming: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    spelling: String,
     groups: Vec<GroupRecord>,
     state: IndexMap<String, IndexMap<String, Json>>,
 }
@@ -92,6 +102,9 @@ pub fn describe(checkpoint: &Checkpoint) -> (Manifest, IndexMap<String, Tensor>)
             description: origin.description.clone(),
             world: origin.world,
             zero_stage: origin.zero_stage,
+            model_key: origin.saved_key().map(str::to_owned),
+            optimizer_keys: origin.optimizer_keys.clone(),
+            is_model_parallel: origin.is_model_parallel,
         },
         weights,
         optimizer: checkpoint.optimizer.as_ref().map(|optimizer| OptimizerRecord::of(optimizer, &mut encoder)),
@@ -135,6 +148,7 @@ impl OptimizerRecord {
         let slots = |(name, slots): (&String, _)| (name.clone(), encoder.named(&format!("optimizer/{name}"), slots));
         Self {
             naming: word_for(&NAMINGS, optimizer.naming),
+            spelling: word_for(&SPELLINGS, optimizer.spelling),
             groups,
             state: optimizer.state.iter().map(slots).collect(),
         }
@@ -149,6 +163,7 @@ impl OptimizerRecord {
             groups: self.groups.iter().map(group).collect::<Result<_>>()?,
             state: self.state.iter().map(slots).collect::<Result<_>>()?,
             naming: meaning_of(&NAMINGS, &self.naming)?,
+            spelling: meaning_of(&SPELLINGS, &self.spelling)?,
         })
     }
 }
@@ -171,6 +186,8 @@ impl Contents {
         }
         let origin = &mut checkpoint.origin;
         (origin.format, origin.world, origin.zero_stage) = ("unshard", self.origin.world, self.origin.zero_stage);
+        (origin.key, origin.optimizer_keys) = (self.origin.model_key.clone(), self.origin.optimizer_keys.clone());
+        origin.is_model_parallel = self.origin.is_model_parallel;
         origin.description = match &*self.origin.format {
             "unshard" => self.origin.description.clone(),
             _ => format!("unshard, from {}", self.origin.description),

@@ -39,6 +39,8 @@ fn side_files(folder: &Place, dropped: &mut Vec<String>) -> Result<Layout> {
             files.push(FileLayout::of_bytes(name, folder.join(name).read_text()?.as_bytes()));
         }
     }
+    let card = folder.join("trainer_state.json").is_file().then_some("README.md");
+    files.extend(side.copies(card.into_iter(), dropped)?);
     Ok(files)
 }
 

@@ -6,13 +6,14 @@ use crate::{Error, Result};
 
 pub fn check(options: &ConvertOptions, target: Target) -> Result<()> {
     use Target::*;
-    let flags: [(&str, bool, &[Target]); 9] = [
+    let flags: [(&str, bool, &[Target]); 10] = [
         ("--config", options.config.is_some(), &[Hf, Trainer]),
         ("--world", options.world.is_some(), &[Zero, Universal, Dcp, Trainer, Megatron]),
         ("--stage", options.stage.is_some(), &[Zero, Universal]),
         ("--ep", options.ep.is_some(), &[Zero, Universal]),
         ("--ds-config", options.ds_config.is_some(), &[Zero, Universal]),
         ("--buffers", !options.buffers.is_empty(), &[Zero, Universal]),
+        ("--trained", options.trained.is_some(), &[Zero, Universal, Dcp, Trainer, Unshard]),
         ("--layout", options.layout.is_some(), &[Trainer]),
         ("--model-key", options.model_key.is_some(), &[Dcp]),
         ("--optimizer-key", options.optimizer_key.is_some(), &[Dcp]),

@@ -5,14 +5,15 @@ use std::path::Path;
 
 use super::super::options::{ConvertOptions, Precision, ReadOptions, Target, TrainerLayout, Weights};
 use super::super::{names, summary};
-use crate::checkpoint::{Checkpoint, Value};
+use crate::checkpoint::{Checkpoint, Role, Value};
 use crate::containers::json;
 use crate::formats::dcp::write::{self as dcp, Chunking, Keys};
 use crate::formats::deepspeed::write::{self as zero, Form, Request};
 use crate::formats::hf::{self, SideFolders};
+use crate::formats::resume::trained::Trained;
 use crate::formats::resume::{self, Draft, adam, groups, ranks};
 use crate::formats::trainer::{self, Arrangement};
-use crate::formats::{deepspeed, torch};
+use crate::formats::{deepspeed, torch, unshard};
 use crate::storage::Place;
 use crate::{Error, Result};
 
@@ -21,6 +22,10 @@ pub fn open(source: &Path, options: &ConvertOptions) -> Result<Checkpoint> {
     let read = ReadOptions { keep_prefixes: true, ..options.read.clone() };
     let wants = ConvertOptions { optimizer: options.optimizer.or(Some(true)), ..options.clone() };
     let mut checkpoint = super::open(source, &read, &wants)?;
+    if let Some(file) = trainer::own_weights(&checkpoint).filter(|_| Place::new(source).is_ok_and(|s| s.is_folder())) {
+        let warnings = std::mem::take(&mut checkpoint.warnings);
+        checkpoint = Checkpoint { warnings, ..super::open(file.path(), &read, &wants)? };
+    }
     if !options.read.keep_prefixes {
         let wrapped: Vec<String> = checkpoint.weights.keys().cloned().collect();
         names::drop_wrappers(&mut checkpoint)?;
@@ -31,13 +36,40 @@ pub fn open(source: &Path, options: &ConvertOptions) -> Result<Checkpoint> {
             checkpoint.warnings.push(warning);
         }
     }
-    groups::restore_adapter_names(&mut checkpoint)?;
+    let params: Vec<String> = groups::names(&checkpoint).cloned().collect();
+    groups::restore_adapter_names(&mut checkpoint, params.iter())?;
+    let is_plain = options.to == Some(Target::Trainer) && matches!(options.layout, None | Some(TrainerLayout::Plain));
+    if !is_plain && options.to != Some(Target::Unshard) {
+        trainer::restore_tied_head(&mut checkpoint);
+    }
+    match options.trained.as_deref().map(Place::new).transpose()? {
+        Some(file) => apply_trained(&mut checkpoint, &file, options).map_err(|error| error.at(file))?,
+        None => trainer::mark_trained(&mut checkpoint),
+    }
     ranks::unpack(&mut checkpoint);
     deepspeed::add_rank_state(&mut checkpoint)?;
     zero::remember_tag(&mut checkpoint);
     torch::add_rank_state(&mut checkpoint)?;
     trainer::read_files(&mut checkpoint)?;
     Ok(checkpoint)
+}
+
+fn apply_trained(checkpoint: &mut Checkpoint, file: &Place, options: &ConvertOptions) -> Result<()> {
+    let has_ddp_prefix = checkpoint.weights.keys().any(|name| name.starts_with("module."));
+    let rename = |name: &str| {
+        let bare = if options.read.keep_prefixes { name.to_owned() } else { names::without_wrappers(name) };
+        if has_ddp_prefix { bare } else { bare.trim_start_matches("module.").to_owned() }
+    };
+    let trained = Trained::parse(&file.read_text()?, rename);
+    trained.apply(checkpoint, trainer::is_run(checkpoint).then_some(trainer::decays))
+}
+
+/// Only the files of torch's own keep the order of the model, and DeepSpeed's groups are in the order that it wants.
+fn check_order(checkpoint: &Checkpoint, options: &ConvertOptions, draft: &mut Draft) {
+    let is_torchs = matches!(checkpoint.origin.format, "dcp" | "torch" | "ranks");
+    if is_torchs && options.trained.is_none() && !checkpoint.state.contains_key("ds_config") {
+        groups::warn_of_odd_order(checkpoint, draft);
+    }
 }
 
 /// Applies `--optimizer`, `--weights` and `--dtype`, which casts the copies that the model computes with and never
@@ -66,7 +98,9 @@ pub fn prepare(checkpoint: &mut Checkpoint, options: &ConvertOptions, draft: &mu
             options.dtype.dtype().filter(|&dtype| weight.stored.cast(dtype).dtype() != weight.stored.dtype())
         {
             let best = weight.best().clone();
-            let is_trained = is_numbered || trained.contains(weight.tied_to.as_ref().unwrap_or(name));
+            let is_trained = is_numbered
+                || weight.role == Role::Trained
+                || trained.contains(weight.tied_to.as_ref().unwrap_or(name));
             weight.master = (weight.master.is_some() || is_trained).then(|| best.clone());
             weight.stored = best.cast(dtype);
         }
@@ -106,15 +140,17 @@ pub fn deepspeed(
 ) -> Result<()> {
     generalise(checkpoint, options, draft)?;
     let config = options.ds_config.as_deref().map(read_config).transpose()?;
-    let keeps_own_schedule = config.as_ref().is_some_and(|config| config.get("scheduler").is_none());
+    if trainer::is_run(checkpoint) && config.as_ref().is_some_and(|config| config.get("scheduler").is_none()) {
+        trainer::add_scheduler(checkpoint, draft);
+    }
     let (world, stage, expert_ranks) = (options.world, options.stage, options.ep);
     let request = Request { world, stage, expert_ranks, dtype: options.dtype.dtype(), config };
     let prepared = zero::prepare(checkpoint, &request, form, draft)?;
+    if form == Form::Zero {
+        check_order(checkpoint, options, draft);
+    }
     if form != Form::UniversalTag {
         resize(checkpoint, prepared.world().or(world), draft);
-        if trainer::is_run(checkpoint) && keeps_own_schedule {
-            trainer::add_scheduler(checkpoint, draft);
-        }
         // The Trainer leaves a model beside the shards, for `from_pretrained`.
         let folder = checkpoint.origin.side_folder.as_ref().filter(|_| trainer::is_run(checkpoint));
         if folder.is_some_and(|folder| folder.list().is_ok_and(|names| hf::find(&names, &mut Vec::new()).is_some())) {
@@ -137,6 +173,13 @@ fn read_config(path: &Path) -> Result<Value> {
             .hint("pass the file that the new job gives to DeepSpeed"));
     }
     Ok(config)
+}
+
+/// Our own format holds everything that was read, but not the other files of a Trainer's folder.
+pub fn own_format(checkpoint: &Checkpoint, draft: &mut Draft) -> Result<()> {
+    draft.add(unshard::layout(checkpoint)?);
+    trainer::list_the_rest(checkpoint, draft);
+    Ok(())
 }
 
 /// The targets of torch's own, which have one copy of each weight: `dcp` and `trainer`.
@@ -174,6 +217,9 @@ pub fn torch_native(
     };
     resize(checkpoint, options.world, draft);
     trainer::add_layout(checkpoint, side, arrangement, chunking, draft)?;
+    if arrangement == Arrangement::Plain {
+        check_order(checkpoint, options, draft);
+    }
     // The weights make the folder a checkpoint, so they stay last.
     let weights = std::mem::take(&mut draft.output.layout);
     trainer::add_files(checkpoint, side, options.world, false, draft)?;

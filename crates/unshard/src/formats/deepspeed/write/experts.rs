@@ -76,7 +76,7 @@ impl Layers {
                 let (earlier, later) = (&pair[0].1, &pair[1].1);
                 let (sizes, is_full) = (
                     ranks_of(&earlier.options).zip(ranks_of(&later.options)),
-                    size(earlier) + count(&later.params[0]) > GROUP_LIMIT,
+                    size(earlier) + later.params.first().map_or(0, count) > GROUP_LIMIT,
                 );
                 sizes.is_some_and(|(a, b)| a != b || is_full) && same_hyperparameters(earlier, later)
             };

@@ -73,6 +73,10 @@ pub fn prepare(checkpoint: &mut Checkpoint, request: &Request, form: Form, draft
     if form == Form::Zero {
         groups::require_hyperparameters(optimizer)?;
     }
+    // The engine drops empty groups before it numbers any, so one that DeepSpeed saved had only frozen parameters.
+    if !checkpoint.state.contains_key("ds_config") {
+        groups::drop_empty(checkpoint);
+    }
     let [assumed_buffers, assumed_frozen] = roles::settle(checkpoint, draft);
     groups::named(checkpoint, "ZeRO files")?;
     let settings = Settings::new(checkpoint, request, form != Form::Zero, draft)?;
@@ -91,6 +95,8 @@ pub fn prepare(checkpoint: &mut Checkpoint, request: &Request, form: Form, draft
     }
     if let Some(config) = request.config.as_ref().filter(|_| trainer::is_run(checkpoint)) {
         trainer::regroup_for_deepspeed(checkpoint, config, draft)?;
+    } else if trainer::is_run(checkpoint) && !checkpoint.state.contains_key("ds_config") {
+        draft.note("the new job's config must name no optimizer and no scheduler; if it does, pass it to --ds-config");
     }
     arrange_groups(checkpoint, request, &settings)?;
 
@@ -122,32 +128,29 @@ fn arrange_groups(checkpoint: &mut Checkpoint, request: &Request, settings: &Set
     if settings.stage == 3 && !layers.0.is_empty() {
         return Err(Error::unsupported("DeepSpeed's MoE layer does not run at stage 3").hint("pass --stage 1 or 2"));
     }
-    // The engine drops empty groups before it numbers any.
+    // Stage 3 keeps a group of frozen parameters in its place, and the other stages cannot start with one.
+    if settings.stage < 3 {
+        groups::drop_empty(checkpoint);
+    }
     let groups = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.groups.iter().cloned().enumerate());
-    let groups = groups.filter(|(_, group)| !group.params.is_empty()).collect();
-    let groups = layers.regroup(checkpoint, groups, request.expert_ranks, settings.world)?;
+    let groups = layers.regroup(checkpoint, groups.collect(), request.expert_ranks, settings.world)?;
     groups::regroup(checkpoint, groups);
     Ok(())
 }
 
 /// Gives the engine its step count and its scheduler, and keeps the caller's keys off those of the layout.
 fn arrange_state(checkpoint: &mut Checkpoint, settings: &Settings, draft: &mut Draft) -> Result<()> {
-    if checkpoint.step.is_none() {
-        let states = checkpoint.optimizer.iter().flat_map(|optimizer| optimizer.state.values());
-        let step = states.filter_map(|slots| slots.get("step")).next().map(scalar).transpose()?.flatten();
-        checkpoint.step = step.map(|step| step as u64);
-        draft.note(format_args!(
-            "the source has no step count, so `global_steps` is the optimizer's: {}",
-            step.unwrap_or(0.0)
-        ));
-    }
+    resume::ensure_step(checkpoint, draft)?;
     let state = &mut checkpoint.state;
     if settings.is_config_new || !state.contains_key("ds_config") {
-        let named = ["lr_scheduler"].iter().chain(SCHEDULER_KEYS);
-        let scheduler = named.filter_map(|key| state.get(*key)).find(|state| !state.is_none()).cloned();
+        let named = ["lr_scheduler"].iter().chain(SCHEDULER_KEYS).filter_map(|key| state.get(*key));
+        let is_deepspeeds = |scheduler: &Value| !scheduler.get("last_batch_iteration").is_none();
+        let wants_own = !settings.config.get("scheduler").is_none();
+        let scheduler = named.filter(|state| !state.is_none()).min_by_key(|state| is_deepspeeds(state) != wants_own);
+        let scheduler = scheduler.cloned();
         let epoch = scheduler.as_ref().and_then(|scheduler| scheduler.get("last_epoch").as_u64());
         // DeepSpeed's own schedulers count from -1, and keep nothing else.
-        let own = epoch.filter(|_| !settings.config.get("scheduler").is_none());
+        let own = epoch.filter(|_| wants_own);
         let own = own.map(|epoch| Value::dict([("last_batch_iteration", Value::Int(epoch as i64 - 1))]));
         state.extend(own.or(scheduler).map(|scheduler| ("lr_scheduler".to_owned(), scheduler)));
     }

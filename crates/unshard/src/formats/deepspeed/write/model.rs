@@ -82,7 +82,9 @@ impl Engine<'_> {
         let keys = ["frozen_param_shapes", "frozen_param_fragments"].into_iter();
         let owners = |role| checkpoint.weights.iter().filter(move |(_, w)| w.role == role && w.tied_to.is_none());
         // With `None` the loader asks for no frozen parameter, and with a dict for every one.
-        if checkpoint.lacks_frozen || owners(Role::Frozen).next().is_none() && hf::is_adapter(checkpoint) {
+        // Stage 1 does not record whether it left any out.
+        let may_lack_some = hf::is_adapter(checkpoint) || settings.stage == 1 && self.assumed_buffers.is_empty();
+        if checkpoint.lacks_frozen || owners(Role::Frozen).next().is_none() && may_lack_some {
             return Ok(keys.map(|key| (key, Value::None)).collect());
         }
         // The loader would give every rank the experts of rank 0, over the right ones from their own files.

@@ -26,6 +26,12 @@ pub fn make_plain(checkpoint: &mut Checkpoint) {
     }
 }
 
+/// The scale of torch's `GradScaler`, under whichever key a script, the Trainer or Lightning saved it.
+pub fn torch_scale(checkpoint: &Checkpoint) -> Option<&Value> {
+    let scalers = checkpoint.state.values().filter(|scaler| !scaler.get("growth_factor").is_none());
+    scalers.map(|scaler| scaler.get("scale")).find(|scale| !scale.is_none())
+}
+
 /// Takes the scaler out of the other state, and returns the shard's fields for it.
 pub fn take(checkpoint: &mut Checkpoint, settings: &Settings, draft: &mut Draft) -> Vec<(&'static str, Value)> {
     let state = &mut checkpoint.state;
@@ -54,10 +60,8 @@ pub fn take(checkpoint: &mut Checkpoint, settings: &Settings, draft: &mut Draft)
     } else if let Some(scale) = fixed_scale.or((was_scaled && !was_dynamic).then(|| saved.get("cur_scale"))) {
         (false, fixed(scale))
     } else {
-        let grad_scaler = ["scaler.pt", "scaler"].iter().filter_map(|key| state.get(*key));
-        let torch_scale = grad_scaler.map(|scaler| scaler.get("scale")).find(|scale| !scale.is_none());
         let kept = saved.named().filter(|_| was_dynamic);
-        (true, kept.fold(fresh(fp16, torch_scale), |all, (key, value)| all.with(key, value.clone())))
+        (true, kept.fold(fresh(fp16, torch_scale(checkpoint)), |all, (key, value)| all.with(key, value.clone())))
     };
     let class = if is_dynamic { "DynamicLossScaler" } else { "LossScaler" };
     let scaler = Value::instance(MODULE, class, attributes);

@@ -1,7 +1,8 @@
 //! The settings of the new job that decide where each value lies.
 
-use crate::checkpoint::{Checkpoint, Dtype, Role, Value};
-use crate::formats::resume::{Draft, MOST_RANKS};
+use super::scaler;
+use crate::checkpoint::{Checkpoint, Dtype, Role, Value, Weight};
+use crate::formats::resume::{self, Draft, MOST_RANKS};
 use crate::formats::{scalar, trainer};
 use crate::{Error, Result};
 
@@ -23,7 +24,7 @@ pub struct Settings {
     pub stage: u64,
     /// The dtype that the model runs in.
     pub dtype: Dtype,
-    /// Whether that is not what the source's weights are in, so that all trained ones take it.
+    /// Whether the source's copies do not serve, so that all trained weights are made from the masters in that dtype.
     pub is_recast: bool,
     pub is_round_robin: bool,
     pub is_aligned: bool,
@@ -57,6 +58,21 @@ fn agreed<T: PartialEq + std::fmt::Display>(flag: &str, given: Option<T>, config
     }
 }
 
+/// Under these settings the engine looks for other files, or splits the state over other ranks.
+fn refuse_other_layouts(config: &Value) -> Result<()> {
+    let (zero, slices) = (config.get("zero_optimization"), config.get("tensor_parallel").get("autotp_size").as_u64());
+    let (what, hint) = if slices > Some(1) {
+        ("tensor parallelism", "use --to universal, which DeepSpeed cuts for its tensor-parallel ranks")
+    } else if zero.get("offload_optimizer").get("device").as_str() == Some("nvme") {
+        ("NVMe offload", "resume with `offload_optimizer.device` set to cpu")
+    } else if zero.get("mics_shard_size").as_u64() > Some(0) {
+        ("MiCS", "resume without `mics_shard_size`")
+    } else {
+        return Ok(());
+    };
+    Err(Error::unsupported(format_args!("the --ds-config has {what}, whose files cannot be written")).hint(hint))
+}
+
 impl Settings {
     pub fn new(checkpoint: &Checkpoint, request: &Request, is_universal: bool, draft: &mut Draft) -> Result<Self> {
         let saved = checkpoint.state.get("ds_config").unwrap_or(&Value::None);
@@ -66,6 +82,7 @@ impl Settings {
                  round_robin_gradients, parameter_alignment or sub_group_size, pass --ds-config",
             );
         }
+        request.config.as_ref().filter(|_| !is_universal).map_or(Ok(()), refuse_other_layouts)?;
         let config = request.config.as_ref().unwrap_or(saved);
         let zero = config.get("zero_optimization");
         let stage_in = |config: &Value| config.get("zero_optimization").get("stage").as_u64();
@@ -123,19 +140,27 @@ impl Settings {
     }
 
     fn dtype(checkpoint: &Checkpoint, request: &Request, saved: &Value) -> Result<(Dtype, bool)> {
-        // The Trainer adds its own precision to a config that has none.
-        let is_left_to_trainer = |config: &&Value| {
-            trainer::is_run(checkpoint) && ["bf16", "bfloat16", "fp16"].iter().all(|key| config.get(key).is_none())
-        };
-        let configured = request.config.as_ref().filter(|config| !is_left_to_trainer(config));
+        // These add their own precision to a config that has none.
+        let is_wrapped =
+            trainer::is_run(checkpoint) || trainer::is_accelerate_run(checkpoint) || resume::is_lightning(checkpoint);
+        let is_left_to_wrapper =
+            |config: &&Value| is_wrapped && ["bf16", "bfloat16", "fp16"].iter().all(|key| config.get(key).is_none());
+        let configured = request.config.as_ref().filter(|config| !is_left_to_wrapper(config));
         let asked = agreed("--dtype", request.dtype, configured.and_then(configured_dtype))?;
         let trained = || checkpoint.weights.values().filter(|weight| weight.role == Role::Trained);
         let stored = trained().map(|weight| weight.stored.dtype()).min_by_key(|dtype| dtype.size());
         // A format with one copy of the weights has the masters, and only the config tells what the model ran in.
         let lost_its_copies = saved.as_entries().is_some() && trained().all(|weight| weight.master.is_none());
         let ran_in = configured_dtype(saved).filter(|_| lost_its_copies && stored == Some(Dtype::F32));
+        // Under autocast the weights are in fp32, and only fp16 has its loss scaled.
+        let autocast = trainer::precision(checkpoint).or(scaler::torch_scale(checkpoint).map(|_| Dtype::F16));
+        let ran_in = ran_in.or(autocast.filter(|_| saved.is_none()));
         let dtype = asked.or(ran_in).or(stored.filter(|dtype| dtype.is_wide_float())).unwrap_or(Dtype::F32);
-        Ok((dtype, Some(dtype) != stored))
+        // A copy that is as wide as its master may be a dequantised FP8 one, which is not the master rounded.
+        let is_dequantised = |weight: &Weight| {
+            !weight.stored_is_derived && weight.master.as_ref().is_some_and(|m| m.dtype() == weight.stored.dtype())
+        };
+        Ok((dtype, Some(dtype) != stored || trained().any(is_dequantised)))
     }
 
     /// Whether the engine builds FusedAdam or DeepSpeedCPUAdam, if the config says.

@@ -91,7 +91,8 @@ impl Engine<'_> {
         if self.settings.stage < 3 {
             return Ok(());
         }
-        let states: Vec<Value> = self.groups.iter().map(|group| group.state(&[])).collect();
+        let trained = self.groups.iter().filter(|group| !group.params.is_empty());
+        let states: Vec<Value> = trained.map(|group| group.state(&[])).collect();
         let steps = states.iter().map(|state| scalar(state.get("step"))).collect::<Result<Vec<_>>>()?;
         let is_adam = |state: &Value| {
             state.named().count() == 3
