@@ -113,6 +113,29 @@ def test_resume_after_an_interruption(number, tmp_path, out):
     assert_equals_one_process(tmp_path / "slow.pt", out)
 
 
+@pytest.mark.parametrize("target", ["hf", "torch", "unshard"])
+def test_resume_goes_on_from_a_killed_run_that_did_not_have_the_flag(target, tmp_path, out):
+    torch.save({f"w{index}": torch.randn(1 << 18).expand(8, -1) for index in range(24)}, tmp_path / "slow.pt")
+    args = [tmp_path / "slow.pt", out, "--to", target]
+    with subprocess.Popen([BINARY, "convert", *args, "--memory=64KiB"], stdout=subprocess.DEVNULL) as process:
+        while not any(path.stat().st_size for path in out.parent.glob(".unshard-*/*.batches")):
+            assert process.poll() is None
+            # The first record comes after some time, which a fast machine would not need.
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(0.02)
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.002)
+        process.kill()
+    summary = run_json("convert", *args, "--resume")
+    assert 0 < summary["bytes_written"] <= summary["bytes"] - (16 << 20)
+    assert_equals_one_process(*args)
+
+
+def test_a_share_warns_of_its_nans(tmp_path, out):
+    torch.save({"fine": torch.ones(9000), "lost": torch.full((9000,), torch.nan)}, tmp_path / "in.pt")
+    assert "NaN values in `lost`" in run("convert", tmp_path / "in.pt", out, "--resume").stderr
+
+
 def test_distributed_needs_a_launcher(source, out):
     env = {name: value for name, value in os.environ.items() if name not in ("RANK", "SLURM_PROCID")}
     assert "torchrun" in refusal(source, out, "--distributed", env=env)

@@ -9,6 +9,7 @@ use memmap2::MmapMut;
 
 use super::checksums::{Ledger, PartialCrc, lock};
 use super::gather::{Gatherer, LARGEST_WINDOW};
+use super::record::{Block, Checked, Record, Recorder, crcs_of};
 use super::workers::{Progress, Workers};
 use crate::checkpoint::{FileLayout, Part};
 use crate::storage::{ALIGNMENT, Destination, Sink};
@@ -70,6 +71,17 @@ pub fn write(
     budget: Budget,
     report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
+    write_recorded(layout, destination, budget, &|_| Ok(()), report)
+}
+
+/// As [`write`], and has what is written recorded every few seconds.
+pub fn write_recorded(
+    layout: &[FileLayout],
+    destination: &dyn Destination,
+    budget: Budget,
+    record: Record,
+    report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> Result<()> {
     let (mut files, mut jobs) = (Vec::new(), 0);
     for layout in layout {
         let blocks = layout.len().div_ceil(budget.block as u64).max(1);
@@ -78,27 +90,26 @@ pub fn write(
         files.push(OutputFile { layout, first_job: jobs, unwritten_blocks: blocks.into(), sink, crcs, crc_added });
         jobs += blocks;
     }
-    let (workers, ledger) = (Workers::default(), Ledger::default());
+    let (workers, ledger, recorder) = (Workers::default(), Ledger::default(), Recorder::new(record));
     workers.total.store(layout.iter().map(FileLayout::len).sum(), Ordering::Relaxed);
 
     let prepare = || Ok(Buffers { block: page_aligned(budget.block)?, window: Vec::new() });
     workers.run(budget.threads, jobs, report, prepare, |Buffers { block, window }, job| {
-        let file = &files[files.partition_point(|file| file.first_job <= job) - 1];
+        let index = files.partition_point(|file| file.first_job <= job) - 1;
+        let file = &files[index];
         let start = (job - file.first_job) * budget.block as u64;
         let range = start..file.layout.len().min(start + budget.block as u64);
         let len = (range.end - range.start) as usize;
         let sink = file.open(destination)?;
         fill(file.layout, &range, &mut block[..len], window, budget.window, &ledger)?;
-        if file.fill_crcs(&range, &mut block[..len], &files, &workers).is_none() {
-            return Ok(());
-        }
+        let Some(crcs) = file.fill_crcs(&range, &mut block[..len], &files, &workers) else { return Ok(()) };
         sink.write_at(&block[..len], start)?;
         workers.done.fetch_add(len as u64, Ordering::Relaxed);
         if file.unwritten_blocks.fetch_sub(1, Ordering::AcqRel) == 1 {
             lock(&file.sink).take();
             sink.finish()?;
         }
-        Ok(())
+        recorder.add(Block { file: index, range, crcs }, &ledger)
     })?;
     read_gaps(&ledger, &workers, budget, report)
 }
@@ -181,8 +192,14 @@ impl OutputFile<'_> {
 
     /// Adds this block to the CRCs that cover it, and puts in those that it holds. They cover earlier bytes, whose
     /// jobs were handed out before this one and wait only for still earlier ones, so no wait is for ever.
-    /// Returns `None` if the run was stopped meanwhile.
-    fn fill_crcs(&self, range: &Range<u64>, block: &mut [u8], files: &[Self], workers: &Workers) -> Option<()> {
+    /// Returns what it added, or `None` if the run was stopped meanwhile.
+    fn fill_crcs(
+        &self,
+        range: &Range<u64>,
+        block: &mut [u8],
+        files: &[Self],
+        workers: &Workers,
+    ) -> Option<Vec<(usize, Checked)>> {
         let parts = self.layout.parts_in(range);
         // This file's own CRC can cover these.
         for (place, part) in parts {
@@ -193,14 +210,9 @@ impl OutputFile<'_> {
                 earlier.put_crcs(part, 0, overlap(place, range), block, workers)?;
             }
         }
-        let covered = self.layout.crc_ranges();
-        let first = covered.partition_point(|covered| covered.end <= range.start);
-        for (index, covered) in
-            covered.iter().enumerate().skip(first).take_while(|(_, covered)| covered.start < range.end)
-        {
-            let (within, in_block) = overlap(covered, range);
-            let crc = crc32fast::hash(&block[in_block]);
-            lock(&self.crcs)[index].insert(covered.start + within.start..covered.start + within.end, crc);
+        let added = crcs_of(self.layout, range, block);
+        for (index, (part, crc)) in &added {
+            lock(&self.crcs)[*index].insert(part.clone(), *crc);
             self.crc_added.notify_all();
         }
         for (place, part) in parts {
@@ -211,7 +223,7 @@ impl OutputFile<'_> {
             };
             self.put_crcs(part, first, overlap(place, range), block, workers)?;
         }
-        Some(())
+        Some(added)
     }
 
     /// Puts the `wanted` bytes of a part, which holds this file's CRCs from the `first` on, into a block.

@@ -13,13 +13,15 @@ mod kernels;
 pub mod load;
 mod plan;
 mod reader;
+mod record;
 mod remote_budget;
 pub mod share;
 pub mod visit;
 mod workers;
 
-pub use copy::{Budget, write};
+pub use copy::{Budget, write, write_recorded};
 pub use reader::{check_checksums, read};
+pub use record::{Batch, Record};
 pub use workers::Progress;
 
 #[cfg(test)]

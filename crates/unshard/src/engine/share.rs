@@ -9,10 +9,9 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use serde::{Deserialize, Serialize};
-
 use super::checksums::{Ledger, PartialCrc, lock};
 use super::copy::{fill, overlap, page_aligned, read_gaps};
+use super::record::{Batch, Block, Checked, Told, crcs_of, name_of};
 use super::workers::{Progress, Workers};
 use super::{Budget, plan};
 use crate::checkpoint::{Entry, FileLayout, Part};
@@ -26,29 +25,14 @@ const LARGEST_BATCH: u64 = 1 << 30;
 const MOST_FILES_IN_BATCH: usize = 32;
 
 type Report<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
-/// A range, and the CRC of its bytes.
-type Checked = (Range<u64>, u32);
-
-/// What one batch did. It is on disk by the time that this is recorded.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Batch {
-    blocks: Vec<Block>,
-    sources: Vec<(String, Vec<Checked>)>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Block {
-    file: usize,
-    range: Range<u64>,
-    /// Its parts of the file's `crc_ranges`, by their index.
-    crcs: Vec<(usize, Checked)>,
-}
 
 /// A layout, and what of it is done.
 pub struct Job<'a> {
     layout: &'a [FileLayout],
     /// By file, the ranges that no share has left to write. The CRCs mean nothing.
     done: Vec<PartialCrc>,
+    /// By file, the pages that hold a checksum and are not written yet.
+    late: Vec<Vec<Range<u64>>>,
     crcs: HashMap<(usize, usize), PartialCrc>,
     sources: HashMap<String, Vec<Checked>>,
 }
@@ -65,33 +49,10 @@ fn late_pages(file: &FileLayout) -> Vec<Range<u64>> {
     pages.into_iter().map(|page| page * PAGE..file.len().min((page + 1) * PAGE)).collect()
 }
 
-/// The CRCs of the parts of `bytes`, which are at `range` of `file`, that its `crc_ranges` cover.
-fn crcs_of(file: &FileLayout, range: &Range<u64>, bytes: &[u8]) -> Vec<(usize, Checked)> {
-    let first = file.crc_ranges().partition_point(|covered| covered.end <= range.start);
-    let touched = file.crc_ranges().iter().enumerate().skip(first).take_while(|(_, covered)| covered.start < range.end);
-    let check = |(index, covered): (usize, &Range<u64>)| {
-        let (within, in_block) = overlap(covered, range);
-        (index, (covered.start + within.start..covered.start + within.end, crc32fast::hash(&bytes[in_block])))
-    };
-    touched.map(check).filter(|(_, (part, _))| !part.is_empty()).collect()
-}
-
-/// What an entry is called in every process, however the source's path was spelled there.
-fn name_of(entry: &Entry) -> Result<String> {
-    let extent = entry.bytes.get()?;
-    let path = extent.to_string();
-    let tail = path.rmatch_indices('/').nth(1).map_or(&*path, |(at, _)| &path[at + 1..]);
-    Ok(format!("{tail}@{}/{} {:?}", extent.start, entry.name, entry.crc))
-}
-
 impl<'a> Job<'a> {
     pub fn new(layout: &'a [FileLayout], recorded: impl Iterator<Item = Batch>) -> Self {
-        let mut job = Self { layout, done: Vec::new(), crcs: HashMap::new(), sources: HashMap::new() };
-        for file in layout {
-            let mut done = PartialCrc::default();
-            late_pages(file).into_iter().for_each(|page| done.insert(page, 0));
-            job.done.push(done);
-        }
+        let done = layout.iter().map(|_| PartialCrc::default()).collect();
+        let mut job = Self { layout, done, late: Vec::new(), crcs: HashMap::new(), sources: HashMap::new() };
         for Batch { blocks, sources } in recorded {
             for Block { file, range, crcs } in blocks {
                 // Two launches at once can write a block twice.
@@ -105,6 +66,13 @@ impl<'a> Job<'a> {
                 }
             }
             sources.into_iter().for_each(|(name, parts)| job.sources.entry(name).or_default().extend(parts));
+        }
+        for (file, done) in layout.iter().zip(&mut job.done) {
+            // A lone process writes such pages as it goes.
+            let mut late = late_pages(file);
+            late.retain(|page| !done.gaps(page.clone()).is_empty());
+            late.iter().for_each(|page| done.insert(page.clone(), 0));
+            job.late.push(late);
         }
         job
     }
@@ -186,12 +154,8 @@ impl<'a> Job<'a> {
             Ok(())
         })?;
         sinks.values().try_for_each(|sink| sink.finish())?;
-        let mut batch = Batch { blocks: std::mem::take(&mut lock(&written)), sources: Vec::new() };
-        for (entry, known) in lock(&ledger.0).values() {
-            let parts = known.0.iter().map(|(&start, &(end, crc))| (start..end, crc));
-            batch.sources.push((name_of(entry)?, parts.collect()));
-        }
-        Ok(batch)
+        let blocks = std::mem::take(&mut *lock(&written));
+        Batch::new(blocks, &ledger, &mut Told::new())
     }
 
     /// Once [`Job::is_written`]: writes the checksums and checks those of the source. Returns the bytes written.
@@ -201,7 +165,7 @@ impl<'a> Job<'a> {
         for (index, file) in self.layout.iter().enumerate() {
             // This also makes the files that are empty, and so in nobody's share.
             let sink = destination.create(&file.name, file.len())?;
-            for range in late_pages(file) {
+            for range in std::mem::take(&mut self.late[index]) {
                 let page = &mut page[..(range.end - range.start) as usize];
                 fill(file, &range, page, &mut window, budget.window, &ledger)?;
                 self.fill_checksums(index, &range, page)?;

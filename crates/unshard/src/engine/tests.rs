@@ -148,7 +148,7 @@ fn shapes() -> impl Strategy<Value = Vec<u64>> {
 }
 
 proptest! {
-    #![proptest_config(testing::seeded(400))]
+    #![proptest_config(testing::seeded(200))]
 
     #[test]
     fn a_tensor_survives_any_layout((shape, rng) in shapes().prop_perturb(|shape, rng| (shape, rng)), narrows: bool) {

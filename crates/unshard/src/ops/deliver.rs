@@ -2,12 +2,13 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use super::options::ConvertOptions;
 use super::shared_job;
 use super::trust::NanWatch;
 use crate::checkpoint::FileLayout;
-use crate::engine::{self, Budget, Progress};
+use crate::engine::{self, Batch, Budget, Progress, Record};
 use crate::storage::remote::{Upload, part_size};
 use crate::storage::{Destination, Kind, Place, commit, shared};
 use crate::{Error, Result};
@@ -52,7 +53,11 @@ impl Order<'_> {
         let path = target.path().to_owned();
         let commit = target.begin()?;
         shared::sweep(&path, None);
-        let delivery = self.write_to(&commit, budget, Vec::new(), report)?;
+        // If this process is killed, `--resume` goes on from these records.
+        let job = LazyLock::new(|| shared_job::fingerprint(self));
+        let record =
+            |batch: &Batch| commit.record(&job, batch.files().map(|index| &*self.layout[index].name).collect(), batch);
+        let delivery = self.write_to(&commit, budget, &record, report)?;
         commit.finish(&self.names()).map(|()| delivery)
     }
 
@@ -82,8 +87,8 @@ impl Order<'_> {
             return Ok(Delivery { warnings, ..Delivery::default() });
         }
         upload.remove(&left_by_a_dead_run)?;
-        let delivery = self.write_to(&upload, budget, warnings, report)?;
-        upload.finish().map(|()| delivery)
+        let delivery = self.write_to(&upload, budget, &|_| Ok(()), report)?;
+        upload.finish().map(|()| Delivery { warnings: [warnings, delivery.warnings].concat(), ..delivery })
     }
 
     fn memory(&self) -> u64 {
@@ -98,12 +103,12 @@ impl Order<'_> {
         &self,
         destination: &dyn Destination,
         budget: Budget,
-        mut warnings: Vec<String>,
+        record: Record,
         report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Delivery> {
         let watch = NanWatch::new(self.layout, destination);
-        engine::write(self.layout, &watch, budget, report)?;
-        warnings.extend(watch.warning());
+        engine::write_recorded(self.layout, &watch, budget, record, report)?;
+        let warnings = Vec::from_iter(watch.warning());
         Ok(Delivery { committed: true, bytes_written: self.layout.iter().map(FileLayout::len).sum(), warnings })
     }
 }

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 
 use super::deliver::{Delivery, Order};
 use super::options::ConvertOptions;
+use super::trust::NanWatch;
 use crate::checkpoint::Part;
 use crate::engine::share::Job;
 use crate::engine::{Budget, Progress};
@@ -29,7 +30,7 @@ fn rank_and_world() -> Result<(u64, u64)> {
 }
 
 /// Equal for two runs only if they write the same bytes.
-fn fingerprint(order: &Order) -> String {
+pub fn fingerprint(order: &Order) -> String {
     let mut hasher = DefaultHasher::new();
     let ConvertOptions { read, weights, include, exclude, rename, .. } = order.options;
     (env!("CARGO_PKG_VERSION"), &read.key, format!("{weights:?}"), include, exclude, rename).hash(&mut hasher);
@@ -64,7 +65,8 @@ pub fn write(
     }
     let (path, job, names) = (target.path().to_owned(), fingerprint(order), order.names());
     let staging = SharedStaging::new(&path, order.kind, &job, &names);
-    let mut bytes_written = 0;
+    let (watch, mut bytes_written) = (NanWatch::new(order.layout, &staging), 0);
+    let mut is_committing = false;
     let work = || {
         if staging.is_committed() {
             return Ok(true);
@@ -78,23 +80,25 @@ pub fn write(
         staging.set_up()?;
         drop(turn);
         let job = Job::new(order.layout, staging.records()?);
-        bytes_written = job.write_share(share, &staging, budget, &mut staging.recorder(), report)?;
+        bytes_written = job.write_share(share, &watch, budget, &mut staging.recorder(), report)?;
 
         let _turn = staging.take_turn()?;
         let job = Job::new(order.layout, staging.records()?);
         if staging.is_committed() || !job.is_written() {
             return Ok(staging.is_committed());
         }
-        bytes_written += job.finish(&staging, budget, report)?;
+        bytes_written += job.finish(&watch, budget, report)?;
         staging.sign();
+        is_committing = true;
         let commit = target.begin()?;
         commit.adopt(&staging.output())?;
         commit.finish(&names).map(|()| true)
     };
     // Another process's commit takes the folder from under this one.
-    let outcome = work().or_else(|error: Error| if staging.is_committed() { Ok(true) } else { Err(error) });
+    let outcome =
+        work().or_else(|error: Error| if !is_committing && staging.is_committed() { Ok(true) } else { Err(error) });
     match &outcome {
-        Ok(true) => staging.remove(),
+        Ok(true) => staging.conclude()?,
         // Running it again would only meet the same damage, with wrong bytes on record.
         Err(error) if error.kind() == ErrorKind::Damaged => staging.remove(),
         Err(error) if error.kind() == ErrorKind::Interrupted => {
@@ -102,5 +106,5 @@ pub fn write(
         }
         _ => {}
     }
-    Ok(Delivery { committed: outcome?, bytes_written, warnings: Vec::new() })
+    Ok(Delivery { committed: outcome?, bytes_written, warnings: Vec::from_iter(watch.warning()) })
 }

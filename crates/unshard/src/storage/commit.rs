@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::disk::{self, Operation, sync_folder};
 use super::output::LocalSink;
 use super::staging::{Staging, is_staging_name};
-use super::{Destination, Kind, Place, Sink};
+use super::{Destination, Kind, Place, Sink, journal};
 use crate::error::listing;
 use crate::{Error, ErrorKind, Result};
 
@@ -161,6 +161,24 @@ impl Commit {
             .map_err(|cause| Error::io("write", self.target.given.display(), cause))
     }
 
+    /// Flushes the files `names`, and then adds `batch` to the journal of `job`.
+    pub fn record(&self, job: &str, names: BTreeSet<&str>, batch: &impl Serialize) -> Result<()> {
+        let paths: Vec<_> = names.into_iter().map(|name| self.staged(name)).collect();
+        let folders = paths.iter().flat_map(|path| path.ancestors().skip(1));
+        let folders: BTreeSet<_> = folders.filter(|folder| folder.starts_with(self.staging.folder())).collect();
+        let record = || {
+            paths.iter().try_for_each(|path| disk::sync_file(&fs::File::open(path)?, path))?;
+            folders.into_iter().try_for_each(sync_folder)?;
+            journal::append(&journal::path(self.staging.folder(), job), batch)
+        };
+        record().map_err(|cause| Error::io("write", self.target.given.display(), cause))
+    }
+
+    fn staged(&self, name: &str) -> PathBuf {
+        let output = self.staging.new_output();
+        if self.target.kind == Kind::Folder { output.join(name) } else { output }
+    }
+
     /// Publishes the output. The last of `names` is the one that makes it recognisable.
     pub fn finish(mut self, names: &[String]) -> Result<()> {
         let failed = |cause| Error::io("write", self.target.given.display(), cause);
@@ -169,6 +187,8 @@ impl Commit {
             let folders: BTreeSet<&Path> = names.iter().flat_map(|name| Path::new(name).ancestors().skip(1)).collect();
             folders.iter().try_for_each(|folder| sync_folder(&new.join(folder))).map_err(failed)?;
         }
+        // An exchange puts the old output where the records say that the new one is.
+        journal::clear(self.staging.folder()).map_err(failed)?;
         // With --force, losing a race to another run only means that there is an output to replace.
         let mut outcome = self.rename(names);
         for _ in 0..RACES {
@@ -208,9 +228,8 @@ impl Commit {
 
 impl Destination for Commit {
     fn create(&self, name: &str, len: u64) -> Result<Box<dyn Sink>> {
-        let (mut path, mut shown) = (self.staging.new_output(), self.target.given.clone());
+        let (path, mut shown) = (self.staged(name), self.target.given.clone());
         if self.target.kind == Kind::Folder {
-            path.push(name);
             shown.push(name);
             let folder = path.parent().unwrap_or(&path);
             disk::change(folder, fs::create_dir_all).map_err(|cause| Error::io("write", shown.display(), cause))?;

@@ -3,6 +3,7 @@
 pub mod commit;
 mod disk;
 mod input;
+mod journal;
 mod local;
 mod output;
 mod place;

@@ -6,18 +6,19 @@
 //!     lock         held, shared, by every process at work
 //!     turn         held by one process while it sets the folder up or commits
 //!     new          the output
-//!     <id>.batches one process's record of what is on disk, a line of JSON for each batch
+//!     <id>.batches one process's journal
 //! ```
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
-use std::io::{self, BufRead, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Destination, Kind, LocalSink, Sink, sync_folder};
+use super::staging::Staging;
+use super::{Destination, Kind, LocalSink, Sink, disk, journal, sync_folder};
 use crate::{Error, Result};
 
 pub const PREFIX: &str = ".unshard-job-";
@@ -35,7 +36,12 @@ fn prefix_for(destination: &Path) -> String {
 }
 
 fn open_lock(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).open(path)
+    disk::change(path, |path| File::options().read(true).write(true).create(true).truncate(false).open(path))
+}
+
+/// The records go first: a kill meanwhile must not leave them without the files that they are about.
+fn remove(folder: &Path) {
+    let _ = journal::clear(folder).and_then(|()| disk::change(folder, fs::remove_dir_all));
 }
 
 /// Clears the work that dead runs left for `destination`, but for that of the job `kept`.
@@ -49,7 +55,7 @@ pub fn sweep(destination: &Path, kept: Option<&str>) {
             && let Ok(lock) = open_lock(&entry.path().join("lock"))
             && lock.try_lock().is_ok()
         {
-            let _ = fs::remove_dir_all(entry.path());
+            remove(&entry.path());
         }
     }
 }
@@ -76,10 +82,13 @@ impl<'a> SharedStaging<'a> {
         self.folder.join("new")
     }
 
-    /// Makes the folder if need be, and keeps sweeps away from it until the result is dropped.
+    /// Makes the folder if need be, from that of a killed lone run of this job if there is one, and keeps sweeps away from it until the result is dropped.
     pub fn join(&self) -> Result<File> {
         let join = || {
-            fs::create_dir_all(&self.folder)?;
+            Staging::hand_over(self.job, &self.folder);
+            let made = self.folder.ancestors().take_while(|folder| !folder.exists()).count();
+            disk::change(&self.folder, fs::create_dir_all)?;
+            self.folder.ancestors().skip(1).take(made).try_for_each(sync_folder)?;
             let lock = open_lock(&self.folder.join("lock"))?;
             // Where there are no locks, sweeps cannot take one either.
             let _ = lock.lock_shared();
@@ -99,9 +108,9 @@ impl<'a> SharedStaging<'a> {
     pub fn set_up(&self) -> Result<()> {
         let set_up = || {
             if !self.output().exists() {
-                self.journals()?.iter().try_for_each(fs::remove_file)?;
+                journal::clear(&self.folder)?;
                 if self.kind == Kind::Folder {
-                    fs::create_dir_all(self.output())?
+                    disk::change(&self.output(), fs::create_dir_all)?
                 } else {
                     open_lock(&self.output()).map(drop)?
                 }
@@ -111,36 +120,14 @@ impl<'a> SharedStaging<'a> {
         set_up().map_err(|cause| self.failed(cause))
     }
 
-    fn journals(&self) -> io::Result<Vec<PathBuf>> {
-        let mut paths = self.folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == "batches"));
-        paths.sort();
-        Ok(paths)
-    }
-
-    /// Every record of every process. One that a crash cut short does not parse, and counts as not made.
     pub fn records<T: DeserializeOwned>(&self) -> Result<impl Iterator<Item = T> + use<T>> {
-        let journals = self.journals().map_err(|cause| self.failed(cause))?;
-        let lines = journals
-            .into_iter()
-            .filter_map(|path| File::open(path).ok())
-            .flat_map(|file| io::BufReader::new(file).lines().map_while(io::Result::ok));
-        Ok(lines.filter_map(|line| serde_json::from_str(&line).ok()))
+        journal::records(&self.folder).map_err(|cause| self.failed(cause))
     }
 
     /// A function that records a batch in a journal of this process's own.
     pub fn recorder<T: Serialize>(&self) -> impl FnMut(&T) -> Result<()> {
-        let path = self.folder.join(format!("{:016x}.batches", RandomState::new().hash_one(std::process::id())));
-        move |record| {
-            let append = || {
-                let mut line = serde_json::to_vec(record)?;
-                line.push(b'\n');
-                // Closing after each record is what shows it to other machines on NFS.
-                let mut journal = File::options().append(true).create(true).open(&path)?;
-                journal.write_all(&line).and_then(|()| journal.sync_all())
-            };
-            append().map_err(|cause| self.failed(cause))
-        }
+        let path = journal::path(&self.folder, &format!("{:016x}", RandomState::new().hash_one(std::process::id())));
+        move |record| journal::append(&path, record).map_err(|cause| self.failed(cause))
     }
 
     /// Changes with the job, and with any change to the files of the output at `root`.
@@ -166,8 +153,17 @@ impl<'a> SharedStaging<'a> {
             && found == self.receipt(self.destination).as_bytes()
     }
 
+    /// Does what the process that committed may not have lived to do.
+    pub fn conclude(&self) -> Result<()> {
+        let parent = self.folder.parent().unwrap_or(&self.folder);
+        sync_folder(parent).map_err(|cause| self.failed(cause))?;
+        Staging::sweep(parent);
+        self.remove();
+        Ok(())
+    }
+
     pub fn remove(&self) {
-        let _ = fs::remove_dir_all(&self.folder);
+        remove(&self.folder);
     }
 }
 
@@ -178,7 +174,10 @@ impl Destination for SharedStaging<'_> {
             // Never the output's own folder: if that is gone, so is what the records say is in it.
             for part in Path::new(name).parent().into_iter().flatten() {
                 path.push(part);
-                let _ = fs::create_dir(&path);
+                match disk::change(&path, fs::create_dir) {
+                    Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(self.failed(cause)),
+                    _ => {}
+                }
             }
             path = self.output().join(name);
             shown.push(name);

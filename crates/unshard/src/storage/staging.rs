@@ -6,6 +6,7 @@
 //!     new     the output
 //!     old/    what the output replaces, under its own name, where two names cannot be exchanged in one step
 //!     moved   the names being moved into a destination that cannot be renamed itself
+//!     <job>.batches   the journal, from which `--resume` goes on if the run is killed
 //! ```
 
 use std::fs::{self, File, TryLockError};
@@ -14,6 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, sync_folder};
+use super::journal;
 
 /// The Trainer deletes whatever matches `checkpoint-*`, so the name holds nothing of the destination's.
 const PREFIX: &str = ".unshard-";
@@ -50,16 +52,19 @@ impl Staging {
 
     /// Clears what dead runs left in `parent`. One that cannot be cleared is no reason to stop.
     pub fn sweep(parent: &Path) {
-        for entry in parent.read_dir().into_iter().flatten().flatten() {
-            let is_ours = entry.file_name().to_str().is_some_and(is_staging_name);
-            if is_ours
-                && entry.file_type().is_ok_and(|kind| kind.is_dir())
-                && let Ok(lock) = open_lock(&entry.path())
-                && lock.try_lock().is_ok()
-            {
-                drop(Self { folder: entry.path(), _lock: lock });
-            }
+        of_dead_runs(parent).for_each(|(folder, lock)| drop(Self { folder, _lock: lock }));
+    }
+
+    /// Gives the name `heir` to the folder beside it that a dead run of `job` left. Without one, the job starts anew.
+    pub fn hand_over(job: &str, heir: &Path) {
+        let mut dead = heir.parent().into_iter().flat_map(of_dead_runs);
+        if let Some((folder, _lock)) = dead.find(|(folder, _)| journal::path(folder, job).exists()) {
+            let _ = disk::rename_to_new_name(&folder, heir);
         }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn new_output(&self) -> PathBuf {
@@ -118,10 +123,21 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        if self.undo_half_a_commit().is_ok() {
+        // The records go first: a kill meanwhile must not leave them without the files that they are about.
+        if self.undo_half_a_commit().and_then(|()| journal::clear(&self.folder)).is_ok() {
             let _ = disk::change(&self.folder, fs::remove_dir_all);
         }
     }
+}
+
+/// The staging folders in `parent` that no run holds, each with its lock.
+fn of_dead_runs(parent: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+    let entries = parent.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| {
+        let is_ours = entry.file_name().to_str().is_some_and(is_staging_name) && entry.file_type().ok()?.is_dir();
+        let lock = is_ours.then(|| open_lock(&entry.path()))?.ok()?;
+        lock.try_lock().is_ok().then(|| (entry.path(), lock))
+    })
 }
 
 fn open_lock(folder: &Path) -> io::Result<File> {

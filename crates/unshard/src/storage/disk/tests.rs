@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::simulator::{Disk, Image, Quirks, restore};
+use crate::storage::shared;
 use crate::storage::staging::{Staging, is_staging_name};
 use crate::{ConvertOptions, Precision, Result, Summary, Target, convert};
 
@@ -12,6 +13,7 @@ const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/
 
 struct Scenario {
     destination: &'static str,
+    resumes: bool,
     quirks: Quirks,
     start: Image,
     end: Image,
@@ -26,7 +28,7 @@ fn on_disk<T>(start: &Image, quirks: Quirks, work: impl FnOnce(&Path) -> T) -> (
     Disk::under(&root, quirks, || work(&root))
 }
 
-fn run(root: &Path, destination: &str, is_new: bool) -> Result<Summary> {
+fn run(root: &Path, destination: &str, is_new: bool, resume: bool) -> Result<Summary> {
     let is_folder = !destination.ends_with(".pt");
     let options = ConvertOptions {
         to: is_folder.then_some(if is_new { Target::Hf } else { Target::Safetensors }),
@@ -35,14 +37,20 @@ fn run(root: &Path, destination: &str, is_new: bool) -> Result<Summary> {
         max_shard_size: Some(if is_new { 2000 } else { 500 }),
         threads: Some(1),
         force: true,
+        resume,
         ..ConvertOptions::default()
     };
-    convert(root.join("source"), root.join(destination), &options)
+    // Work is taken up again only for the very same source files, which a restored copy is not.
+    convert(if resume { SOURCE.into() } else { root.join("source") }, root.join(destination), &options)
 }
 
 /// What a user sees in `folder`.
 fn visible(image: &Image, folder: &str) -> Image {
-    let is_hidden = |path: &Path| path.iter().any(|name| is_staging_name(&name.to_string_lossy()));
+    let is_hidden = |path: &Path| {
+        path.iter()
+            .map(|name| name.to_string_lossy())
+            .any(|name| is_staging_name(&name) || name.starts_with(shared::PREFIX))
+    };
     image.clone().into_iter().filter(|(path, _)| path.starts_with(folder) && !is_hidden(path)).collect()
 }
 
@@ -54,11 +62,15 @@ impl Scenario {
         }
         start.extend(quirks.is_mount_point.then(|| (destination.into(), None)));
         if has_old_output {
-            start = on_disk(&start, quirks, |root| run(root, destination, false).unwrap()).1.as_it_is();
+            start = on_disk(&start, quirks, |root| run(root, destination, false, false).unwrap()).1.as_it_is();
         }
-        let (summary, disk) = on_disk(&start, quirks, |root| run(root, destination, true).unwrap());
+        let (summary, disk) = on_disk(&start, quirks, |root| run(root, destination, true, false).unwrap());
         let last = Path::new(destination).join(&summary.files.last().unwrap().name);
-        Self { destination, quirks, start, end: disk.as_it_is(), last }
+        Self { destination, resumes: false, quirks, start, end: disk.as_it_is(), last }
+    }
+
+    fn with_resume(self) -> Self {
+        Self { resumes: true, ..self }
     }
 
     fn check(&self, left: &Image) {
@@ -75,20 +87,22 @@ impl Scenario {
         }
         assert!(found == old || found == new, "neither output is whole: {:?}", left.keys());
 
-        let (outcome, disk) = on_disk(left, self.quirks, |root| run(root, self.destination, true));
+        let (outcome, disk) = on_disk(left, self.quirks, |root| run(root, self.destination, true, self.resumes));
         assert!(outcome.is_ok() || self.quirks.is_mount_point && found == new, "{outcome:?} after {:?}", left.keys());
         assert!(disk.as_it_is() == self.end, "the next run left {:?}", disk.as_it_is().keys());
     }
 
     fn try_every_fault(&self) {
-        let attempt = |quirks| on_disk(&self.start, quirks, |root| run(root, self.destination, true));
+        let attempt = |quirks| on_disk(&self.start, quirks, |root| run(root, self.destination, true, self.resumes));
         let (_, whole) = attempt(Quirks { records_crashes: true, ..self.quirks });
-        assert!(whole.operations > 10 && visible(&whole.as_flushed(), "") == self.end, "success must mean flushed");
+        let flushed = visible(&whole.as_flushed(), "");
+        assert!(whole.operations > 10 && flushed == self.end, "success must mean flushed: {:?}", flushed.keys());
         let mut states: BTreeSet<Image> = whole.crashes.iter().map(anonymous).collect();
         for first in 1..=whole.operations {
             for last in [first, usize::MAX] {
-                let (outcome, disk) =
-                    attempt(Quirks { failing: Some((first, last)), records_crashes: true, ..self.quirks });
+                // With --resume an error clears nothing up, so it adds no moments to crash at.
+                let (failing, records_crashes) = (Some((first, last)), !self.resumes);
+                let (outcome, disk) = attempt(Quirks { failing, records_crashes, ..self.quirks });
                 match outcome {
                     Ok(_) => assert!(visible(&disk.as_flushed(), "") == self.end, "fault {first} was ignored"),
                     Err(error) => assert!(error.summary().contains("a simulated fault"), "fault {first}: {error}"),
@@ -111,6 +125,7 @@ impl Scenario {
 fn anonymous(image: &Image) -> Image {
     let plain = |name: &std::ffi::OsStr| match is_staging_name(&name.to_string_lossy()) {
         true => ".unshard-0000000000000000".into(),
+        false if name.to_string_lossy().ends_with(".batches") => "0.batches".into(),
         false => name.to_owned(),
     };
     image.iter().map(|(path, content)| (path.iter().map(plain).collect(), content.clone())).collect()
@@ -129,6 +144,16 @@ fn a_folder_that_replaces_another() {
 #[test]
 fn a_folder_that_replaces_another_where_names_cannot_be_exchanged() {
     Scenario::new("out", true, Quirks { cannot_exchange: true, ..Quirks::default() }).try_every_fault();
+}
+
+#[test]
+fn a_resumed_folder_in_new_parents() {
+    Scenario::new("a/out", false, Quirks::default()).with_resume().try_every_fault();
+}
+
+#[test]
+fn a_resumed_file_that_replaces_another() {
+    Scenario::new("out.pt", true, Quirks::default()).with_resume().try_every_fault();
 }
 
 #[test]
