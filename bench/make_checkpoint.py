@@ -18,6 +18,8 @@ TOKENS = model.batch(int(os.environ["RANK"]))
 def zero(stage: int, out: str) -> None:
     import deepspeed
 
+    # Plain gloo: the shared-memory backend takes minutes to compile, and spins while it waits.
+    vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     net = model.build(torch.bfloat16)
     config = {
         "train_micro_batch_size_per_gpu": 1,
