@@ -7,6 +7,9 @@ use crate::checkpoint::{Dtype, Encoding};
 /// Elements that are taken through the slow, general path at a time.
 const BATCH: usize = 512;
 const WIDEST: usize = 16;
+/// A tile to transpose: its columns become whole cache lines of fp32, and it stays in the first-level cache.
+const TILE_ROWS: usize = 16;
+const TILE_COLUMNS: usize = 240;
 
 /// A finite value became infinite.
 #[derive(Debug)]
@@ -48,6 +51,15 @@ impl Conversion {
         let (from_size, to_size) = (self.source_size(), self.to.size());
         let Axis { count, from, to } = axes.first().copied().unwrap_or(Axis { count: 1, from: 1, to: 1 });
         let (count, from_step, to_step) = (count as usize, from as usize * from_size, to as usize * to_size);
+        match (axes, to_size) {
+            (&[rows @ Axis { to: 1, .. }, columns @ Axis { from: 1, .. }], 2) => {
+                return self.transpose::<2>(source, rows, columns, out);
+            }
+            (&[rows @ Axis { to: 1, .. }, columns @ Axis { from: 1, .. }], 4) => {
+                return self.transpose::<4>(source, rows, columns, out);
+            }
+            _ => {}
+        }
         if axes.len() > 1 {
             return (0..count)
                 .try_for_each(|i| self.scatter_axes(&source[i * from_step..], &axes[1..], &mut out[i * to_step..]));
@@ -65,6 +77,38 @@ impl Conversion {
             copy_strided(from_size, count, (&source[first * from_step..], from_step), (&mut packed, from_size));
             self.run(&packed[..count * from_size], &mut converted[..count * to_size])?;
             copy_strided(to_size, count, (&converted, to_size), (&mut out[first * to_step..], to_step));
+        }
+        Ok(())
+    }
+
+    /// Makes the source's rows the output's columns. `SIZE` is that of an output element.
+    fn transpose<const SIZE: usize>(
+        &self,
+        source: &[u8],
+        rows: Axis,
+        columns: Axis,
+        out: &mut [u8],
+    ) -> Result<(), Overflow> {
+        let (size, out) = (self.source_size(), out.as_chunks_mut::<SIZE>().0);
+        let mut tile = [[[0; SIZE]; TILE_COLUMNS]; TILE_ROWS];
+        for left in (0..columns.count as usize).step_by(TILE_COLUMNS) {
+            let width = TILE_COLUMNS.min(columns.count as usize - left);
+            for top in (0..rows.count as usize).step_by(TILE_ROWS) {
+                let height = TILE_ROWS.min(rows.count as usize - top);
+                for (row, held) in (top..top + height).zip(&mut tile) {
+                    let first = row * rows.from as usize + left;
+                    self.run(&source[first * size..][..width * size], held[..width].as_flattened_mut())?;
+                }
+                for column in 0..width {
+                    let turned: [_; TILE_ROWS] = std::array::from_fn(|row| tile[row][column]);
+                    let place = &mut out[(left + column) * columns.to as usize + top..];
+                    // With a constant length the copy is a few moves rather than a call.
+                    match height {
+                        TILE_ROWS => place[..TILE_ROWS].copy_from_slice(&turned),
+                        _ => place[..height].copy_from_slice(&turned[..height]),
+                    }
+                }
+            }
         }
         Ok(())
     }

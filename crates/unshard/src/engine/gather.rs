@@ -32,6 +32,20 @@ impl Read<'_> {
     fn file(&self) -> usize {
         Arc::as_ptr(&self.extent.input).addr()
     }
+
+    /// Where it goes in the block, if its bytes go there just as they are.
+    fn place_if_plain(&self) -> Option<u64> {
+        let is_plain = self.conversion.is_copy() && self.pattern.is_contiguous();
+        is_plain.then(|| self.pattern.to * self.conversion.source_size() as u64)
+    }
+
+    /// Whether both are plain, and this one starts where `before` ends, in one entry and in the block.
+    fn continues(&self, before: &Self) -> bool {
+        let places = before.place_if_plain().zip(self.place_if_plain());
+        Arc::ptr_eq(self.entry, before.entry)
+            && self.bytes.start == before.bytes.end
+            && places.is_some_and(|(earlier, later)| later == earlier + (before.bytes.end - before.bytes.start))
+    }
 }
 
 pub struct Gatherer<'a> {
@@ -100,8 +114,11 @@ impl<'a> Gatherer<'a> {
 
     fn read_together(&mut self, reads: &[Read], bytes: Range<u64>) -> Result<()> {
         let (first, len) = (&reads[0], (bytes.end - bytes.start) as usize);
-        if reads.len() == 1 && first.conversion.is_copy() && first.pattern.is_contiguous() {
-            let place = &mut self.block[first.pattern.to as usize * first.conversion.source_size()..][..len];
+        // A flat range of a matrix comes as the end of a row, whole rows, and the start of a row.
+        if let Some(start) = first.place_if_plain()
+            && reads.windows(2).all(|pair| pair[1].continues(&pair[0]))
+        {
+            let place = &mut self.block[start as usize..][..len];
             first.extent.input.read_at(place, bytes.start)?;
             return self.ledger.record(first.entry, bytes.start - first.extent.start, place);
         }

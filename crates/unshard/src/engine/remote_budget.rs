@@ -5,6 +5,8 @@ use super::copy::MOST_THREADS;
 
 /// Large enough that a request's round trip is small beside its transfer.
 const REMOTE_BLOCK: usize = 4 << 20;
+/// Blocks shrink only to keep this many in flight: a server's work is mostly per request.
+const LEAST_DOWNLOADERS: usize = 7;
 /// With fewer, sending and filling would not overlap.
 const LEAST_UPLOADERS: usize = 2;
 
@@ -14,7 +16,7 @@ impl Budget {
         let share = |block: usize| 2 * block + self.window;
         let block = (0..10)
             .map(|halvings| REMOTE_BLOCK >> halvings)
-            .find(|&block| threads.unwrap_or(12) * share(block) <= memory as usize);
+            .find(|&block| threads.unwrap_or(LEAST_DOWNLOADERS) * share(block) <= memory as usize);
         let block = block.unwrap_or(self.block).min(REMOTE_BLOCK);
         Self {
             threads: (memory as usize / share(block)).clamp(1, threads.unwrap_or(MOST_THREADS).min(MOST_THREADS)),

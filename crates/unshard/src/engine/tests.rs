@@ -173,6 +173,16 @@ fn a_flipped_bit_is_found_in_the_part_of_an_entry_that_is_not_used() {
 }
 
 #[test]
+fn a_transposed_matrix_of_several_tiles() {
+    let stored = (0..37 * 500).flat_map(|index| (index as f32).to_le_bytes()).collect();
+    let turned = Tensor::view(entry(stored), Dtype::F32.into(), 0, &[500, 37], &[1, 500]).unwrap();
+    let values = || (0..37 * 500).map(|index| (index % 37 * 500 + index / 37) as f32);
+    assert!(written(&turned, 64 << 20).unwrap() == Vec::from_iter(values().flat_map(f32::to_le_bytes)));
+    let narrowed = values().flat_map(|value| half::f16::from_f32(value).to_le_bytes());
+    assert!(written(&turned.cast(Dtype::F16), 64 << 20).unwrap() == Vec::from_iter(narrowed));
+}
+
+#[test]
 fn two_casts_round_twice() {
     let tensor = Tensor::view(entry(1.001f32.to_le_bytes().into()), Dtype::F32.into(), 0, &[], &[]).unwrap();
     assert_eq!(written(&tensor.cast(Dtype::Bf16).cast(Dtype::F32), 1 << 20).unwrap(), 1f32.to_le_bytes());

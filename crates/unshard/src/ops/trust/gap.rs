@@ -3,7 +3,7 @@
 use super::numbers::{self, BATCH};
 use crate::checkpoint::Dtype;
 
-const LANES: usize = 8;
+const LANES: usize = 16;
 
 /// As `torch.allclose`: `a` and `b` are close if `|a - b| <= absolute + relative * |b|`.
 #[derive(Clone, Copy, Default)]
@@ -33,48 +33,76 @@ impl Gap {
             gap.add_integers(a_dtype == Dtype::I64, a, b, tolerance);
             return gap;
         }
-        let (mut wide_a, mut wide_b) = ([0.0; BATCH], [0.0; BATCH]);
-        for (a, b) in numbers::batches(a_dtype, a).zip(numbers::batches(b_dtype, b)) {
-            let a = numbers::widen(a_dtype, a, &mut wide_a);
-            let b = if gap.has_other_bits { numbers::widen(b_dtype, b, &mut wide_b) } else { a };
-            let whole = a.len() / LANES * LANES;
-            let fast = Self::of_finite(&a[..whole], &b[..whole], tolerance);
-            let done = fast.map_or(0, |fast| {
-                gap.merge(&fast);
-                whole
-            });
-            a[done..].iter().zip(&b[done..]).for_each(|(&a, &b)| gap.add(a, b, (a - b).abs(), tolerance));
+        let batches = numbers::batches(a_dtype, a).zip(numbers::batches(b_dtype, b));
+        if [a_dtype, b_dtype].iter().all(|dtype| dtype.is_float() && dtype.size() <= 4) {
+            let (mut wide_a, mut wide_b) = ([0; 4 * BATCH], [0; 4 * BATCH]);
+            for (a, b) in batches {
+                let (a, b) = (numbers::as_f32(a_dtype, a, &mut wide_a), numbers::as_f32(b_dtype, b, &mut wide_b));
+                gap.add_batch(a.as_chunks().0, b.as_chunks().0, f32::from_le_bytes, tolerance);
+            }
+        } else {
+            let (mut wide_a, mut wide_b) = ([0.0; BATCH], [0.0; BATCH]);
+            for (a, b) in batches {
+                let (a, b) = (numbers::widen(a_dtype, a, &mut wide_a), numbers::widen(b_dtype, b, &mut wide_b));
+                gap.add_batch(a, b, |number| number, tolerance);
+            }
         }
         gap
     }
 
+    fn add_batch<T: Copy, F: PartialEq + Into<f64>>(
+        &mut self,
+        a: &[T],
+        b: &[T],
+        read: impl Fn(T) -> F + Copy,
+        tolerance: Tolerance,
+    ) {
+        let whole = a.len() / LANES * LANES;
+        let done = Self::of_finite(&a[..whole], &b[..whole], read, tolerance).map_or(0, |fast| {
+            self.merge(&fast);
+            whole
+        });
+        for (&a, &b) in a[done..].iter().zip(&b[done..]) {
+            let (a, b): (f64, f64) = (read(a).into(), read(b).into());
+            self.add(a, b, (a - b).abs(), tolerance);
+        }
+    }
+
     /// Independent sums, which the compiler keeps in vector registers. `None` if a value is not finite.
-    fn of_finite(a: &[f64], b: &[f64], Tolerance { absolute, relative }: Tolerance) -> Option<Self> {
-        let [mut largest, mut distance, mut length] = [[0.0f64; LANES]; 3];
-        let (mut changed, mut beyond_tolerance) = (0, 0);
-        numbers::vectorised(
+    fn of_finite<T: Copy, F: PartialEq + Into<f64>>(
+        a: &[T],
+        b: &[T],
+        read: impl Fn(T) -> F,
+        tolerance: Tolerance,
+    ) -> Option<Self> {
+        let Tolerance { absolute, relative } = tolerance;
+        let gap = numbers::vectorised(
             #[inline(always)]
-            || {
+            move || {
+                // Declared in here, as sums that the closure borrowed would stay in memory.
+                let [mut largest, mut distance, mut length] = [[0.0f64; LANES]; 3];
                 for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
                     for lane in 0..LANES {
-                        let apart = (a[lane] - b[lane]).abs();
-                        largest[lane] = if apart > largest[lane] { apart } else { largest[lane] };
+                        let (a, b): (f64, f64) = (read(a[lane]).into(), read(b[lane]).into());
+                        let apart = (a - b).abs();
+                        largest[lane] = if largest[lane] > apart { largest[lane] } else { apart };
                         distance[lane] += apart * apart;
-                        length[lane] += a[lane] * a[lane];
+                        length[lane] += a * a;
                     }
                 }
-                if largest != [0.0; LANES] {
-                    for (a, b) in a.iter().zip(b) {
-                        changed += u64::from(a != b);
-                        beyond_tolerance += u64::from((a - b).abs() > absolute + relative * b.abs());
-                    }
-                }
+                let pairs = || a.iter().zip(b).map(|(&a, &b)| (read(a), read(b)));
+                let changed = pairs().map(|(a, b)| u32::from(a != b)).sum::<u32>().into();
+                let is_beyond = |a: f64, b: f64| (a - b).abs() > absolute + relative * b.abs();
+                let beyond_tolerance = match changed == 0 || (absolute, relative) == (0.0, 0.0) {
+                    true => changed,
+                    false => pairs().map(|(a, b)| u64::from(is_beyond(a.into(), b.into()))).sum(),
+                };
+                let largest = largest.into_iter().fold(0.0, |most, one| if most > one { most } else { one });
+                let (squared_distance, squared_length) = (distance.iter().sum(), length.iter().sum());
+                Self { changed, beyond_tolerance, largest, squared_distance, squared_length, ..Self::default() }
             },
         );
-        let (squared_distance, squared_length) = (distance.iter().sum::<f64>(), length.iter().sum());
-        let largest = largest.into_iter().fold(0.0, f64::max);
-        let gap = Self { changed, beyond_tolerance, largest, squared_distance, squared_length, ..Self::default() };
-        squared_distance.is_finite().then_some(gap)
+        gap.squared_distance.is_finite().then_some(gap)
     }
 
     /// Beyond 2^53 a float cannot tell neighbouring integers apart.

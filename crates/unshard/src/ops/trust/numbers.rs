@@ -6,11 +6,18 @@ use crate::engine::visit;
 /// Values that are widened at a time.
 pub const BATCH: usize = 1024;
 
-/// Runs `work` compiled for AVX2 where the processor has it. The loop must be inlined into `work` to gain.
+/// Runs `work` compiled for AVX-512 or AVX2 where the processor has it. The loop must be inlined into `work` to gain.
 #[inline(always)]
 pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx512bw") {
+        #[target_feature(enable = "avx512bw")]
+        fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the feature was detected just above.
+        return unsafe { with_avx512(work) };
+    } else if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -58,6 +65,15 @@ pub fn batches(dtype: Dtype, values: &[u8]) -> impl Iterator<Item = &[u8]> {
     values.chunks(BATCH * dtype.size())
 }
 
+/// One of [`batches`] of floats that are no wider than fp32, as that.
+pub fn as_f32<'a>(dtype: Dtype, batch: &'a [u8], out: &'a mut [u8; 4 * BATCH]) -> &'a [u8] {
+    if dtype == Dtype::F32 {
+        return batch;
+    }
+    visit::widen(dtype, batch, out);
+    &out[..batch.len() / dtype.size() * 4]
+}
+
 /// Widens one of [`batches`].
 pub fn widen<'a>(dtype: Dtype, batch: &[u8], out: &'a mut [f64; BATCH]) -> &'a [f64] {
     #[inline(always)]
@@ -83,11 +99,7 @@ pub fn widen<'a>(dtype: Dtype, batch: &[u8], out: &'a mut [f64; BATCH]) -> &'a [
         Dtype::U64 => plain!(u64),
         Dtype::U32 => plain!(u32),
         Dtype::U16 => plain!(u16),
-        narrow if narrow.is_float() => {
-            let mut wide = [0; BATCH * 4];
-            visit::widen(narrow, batch, &mut wide);
-            return widen(Dtype::F32, &wide[..count * 4], out);
-        }
+        narrow if narrow.is_float() => return widen(Dtype::F32, as_f32(narrow, batch, &mut [0; 4 * BATCH]), out),
         _ => plain!(u8),
     }
     &out[..count]
