@@ -66,6 +66,14 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_folder(s3, out):
     assert "400" in refusal("s3://bucket/my run/é/global_step3", out, env=s3.env)
 
 
+def test_a_save_that_cannot_be_listed_is_not_passed_over(s3, tmp_path, out):
+    run("convert", source_of(TRAINER), tmp_path / "save", "--to=unshard")
+    for step in (1, 2):
+        s3.add_folder(tmp_path / "save", f"saves/step-{step:08}-attempt-0-00000000/")
+    s3.fault = lambda request: 403 if "step-00000002" in request.query.get("prefix", "") else None
+    assert "403" in refusal("s3://bucket/saves", out, env=s3.env)
+
+
 def test_without_keys_requests_are_unsigned_and_no_metadata_service_is_asked(s3, out):
     with scripted.Server() as metadata:
         env = {name: value for name, value in s3.env.items() if "ACCESS_KEY" not in name}

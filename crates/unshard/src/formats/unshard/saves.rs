@@ -1,5 +1,7 @@
 //! The saves of a run folder, and which is the newest.
 
+use std::io::ErrorKind::NotFound;
+
 use super::manifest::{self, Manifest};
 use super::read;
 use crate::Result;
@@ -47,21 +49,31 @@ pub struct Save {
 }
 
 impl Save {
-    fn at(place: Place) -> Option<Self> {
-        let names = place.list().ok()?;
+    fn at(place: Place) -> Result<Option<Self>> {
+        let is_gone = || {
+            !place.is_remote()
+                && place.path().metadata().map_or_else(|cause| cause.kind() == NotFound, |found| !found.is_dir())
+        };
+        let names = match place.list() {
+            // Passing over a save that cannot be looked at would resume from an older one, or from nothing.
+            Err(error) if SaveId::parse(&place.name()).is_some() && !is_gone() => return Err(error),
+            Err(_) => return Ok(None),
+            Ok(names) => names,
+        };
         // A folder that was renamed, or written by a conversion, has its id only inside.
         let inside = || {
             let name = names.iter().find(|name| manifest::manifest_of(name).is_some())?;
             SaveId::parse(&Manifest::read(&place.join(name)).map_or_else(|_| SaveId::converted(0), |found| found.id))
         };
-        let id = SaveId::parse(&place.name()).or_else(inside)?;
-        Some(Self { id, is_finished: read::check_finished(names.iter()).is_ok(), place })
+        let id = SaveId::parse(&place.name()).or_else(inside);
+        Ok(id.map(|id| Self { id, is_finished: read::check_finished(names.iter()).is_ok(), place }))
     }
 }
 
 /// The saves in `run`, finished or not, oldest first.
 pub fn saves(run: &Place) -> Result<Vec<Save>> {
-    let mut saves: Vec<Save> = run.list()?.iter().filter_map(|name| Save::at(run.join(name))).collect();
+    let mut saves: Vec<Save> =
+        run.list()?.iter().filter_map(|name| Save::at(run.join(name)).transpose()).collect::<Result<_>>()?;
     // A copy under another name comes before its original.
     saves.sort_by_cached_key(|save| (save.id, SaveId::parse(&save.place.name()).is_some()));
     Ok(saves)
