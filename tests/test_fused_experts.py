@@ -21,7 +21,7 @@ SIZES = {
 ROUTED = {"n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 MODELS = {
     **dict.fromkeys(["mixtral", "minimax", "minimax_m2"], {"num_local_experts": 4}),
-    **dict.fromkeys(["qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe"], {"num_experts": 4}),
+    **dict.fromkeys(["qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe"], {"num_experts": 4}),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe"], ROUTED),
 }
 

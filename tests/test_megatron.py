@@ -139,6 +139,38 @@ def test_a_config_cannot_change_the_model_unnoticed(tmp_path, out):
     assert config_of(out)["tie_word_embeddings"] is False
 
 
+def test_a_config_with_other_rotary_scaling_is_a_warning(tmp_path, out):
+    config = config_folder(tmp_path, LLAMA, rope_scaling={"type": "linear", "factor": 2})
+    assert "is linear by 2, but the run's was none" in run("convert", LLAMA / "ckpt", out, "--config", config).stderr
+
+
+def test_a_config_with_experts_does_not_fit_a_dense_model(tmp_path, out):
+    config = config_folder(tmp_path, LLAMA, model_type="mixtral", num_local_experts=2)
+    assert "no place for `decoder.layers.0.mlp.linear_fc1.weight`" in refusal(LLAMA / "ckpt", out, "--config", config)
+
+
+def test_what_transformers_would_fill_at_random_is_listed(out):
+    assert run_json("convert", LLAMA / "ckpt", out)["missing"] == []
+    left_out = ["--exclude=embedding.*", "--exclude=decoder.layers.1.mlp.linear_fc2.weight"]
+    summary = run_json("convert", LLAMA / "ckpt", out, *left_out, "--force")
+    assert summary["missing"] == ["model.embed_tokens.weight", "model.layers.1.mlp.down_proj.weight"]
+
+
+@pytest.mark.parametrize("target", ["safetensors", "torch", "dcp"])
+def test_megatrons_names_are_published_from_other_formats(target, tmp_path, out):
+    run("convert", LLAMA / "ckpt", tmp_path / "whole", "--to", target)
+    run("convert", tmp_path / "whole", out, "--config", config_folder(tmp_path, LLAMA))
+    assert_same(read_weights(out), load_file(LLAMA / "expected/hf/model.safetensors"))
+
+
+def test_a_run_can_hold_pytorchs_own_format(tmp_path, out):
+    case = FIXTURES / "pytorch" / "dcp-single-process"
+    run("convert", case / json.loads((case / "about.json").read_text())["path"], tmp_path / "run" / SAVE, "--to=dcp")
+    (tmp_path / "run" / "latest_checkpointed_iteration.txt").write_text("3")
+    run("convert", tmp_path / "run", out, "--to=safetensors")
+    assert_same(read_weights(out), load_file(case / "expected/weights.safetensors"))
+
+
 def test_a_tied_head_is_copied_for_a_config_that_unties_it(tmp_path, out):
     case = CASES / "mcore-dist-modelspace-tp2dp2"
     run("convert", case / "ckpt", out, "--config", config_folder(tmp_path, case, tie_word_embeddings=False))

@@ -1,6 +1,7 @@
 """`--to megatron`, judged by the files that MS-AMP itself wrote at other sizes."""
 
 import argparse
+import io
 import os
 import pickle
 import types
@@ -106,6 +107,18 @@ def test_the_default_bucket_size_moves_with_the_world(copy_of, out):
     # One bucket of 256 + 512 + 64 + 320 + 192 + 64, and the tied embedding's own.
     assert buffer["numel_unpadded"] == len(buffer["param"]) == 1408 + 384
     assert_same_state(out, case)
+
+
+def test_transformer_engines_state_is_kept_and_a_size_that_experts_cannot_share_is_named(tmp_path, out):
+    args = argparse.Namespace(expert_model_parallel_size=2, pipeline_model_parallel_size=1)
+    for expert in range(2):
+        model = {"decoder.final_layernorm.weight": torch.ones(2), "_extra_state": io.BytesIO(b"\xff scales")}
+        (tmp_path / f"{RANK}_00{expert}").mkdir(parents=True)
+        torch.save({"args": args, "iteration": 3, "model": model}, tmp_path / f"{RANK}_00{expert}/model_optim_rng.pt")
+    for world, count in (4, 0), (3, 1):
+        summary = run_json("convert", tmp_path / f"{RANK}_000", out, "--to=megatron", "--world", world, "--force")
+        assert sum("2 expert-parallel" in warning for warning in summary["warnings"]) == count
+    assert load(out / f"{RANK}_001/model_optim_rng.pt")["model"]["_extra_state"].getvalue() == b"\xff scales"
 
 
 def test_a_foreign_class_needs_allowing(tmp_path, out):

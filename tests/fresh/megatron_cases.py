@@ -17,6 +17,13 @@ QWEN3 = {"qk_layernorm": True}
 MOE = {"num_moe_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 12}
 SHARED = {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_gate": True, "moe_router_pre_softmax": True}
 GPT2 = {"normalization": "LayerNorm", "gated_linear_unit": False, "add_bias_linear": True, "num_query_groups": 4}
+LATENT = {
+    "multi_latent_attention": True,
+    "num_query_groups": 4,
+    "rope_type": "rope",
+    "qk_layernorm": True,
+    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"], 6),
+}
 
 
 @dataclass
@@ -60,7 +67,10 @@ CASES = {
         "dp_reshardable", pp=2, dp=2, ep=2, fused_order=True, config=QWEN3 | MOE | {"moe_layer_freq": [0, 0, 1, 1]}
     ),
     "dist-mixtral-tp2-ep2": Case("dp_reshardable", tp=2, dp=2, ep=2, has_args=False, config=MOE),
-    "dist-singleton": Case("fully_reshardable", dp=2, ep=2, singleton=True, config=MOE),
+    "dist-latent-prediction": Case(
+        "dp_zero_gather_scatter", tp=2, pp=2, bucket=900, config=LATENT | {"mtp_num_layers": 1}
+    ),
+    "dist-singleton": Case("fully_reshardable", dp=2, ep=2, singleton=True, config=MOE | {"window_size": (2, 0)}),
     "dist-gpt2-plain-tp2": Case("fully_reshardable", tp=2, tied=True, distributed=False, config=GPT2),
 }
 
@@ -77,7 +87,7 @@ def build(case):
         "add_bias_linear": False,
     } | case.config
     is_gated = settings["gated_linear_unit"]
-    config = TransformerConfig(
+    config = (MLATransformerConfig if "multi_latent_attention" in settings else TransformerConfig)(
         tensor_model_parallel_size=case.tp,
         pipeline_model_parallel_size=case.pp,
         virtual_pipeline_model_parallel_size=case.virtual,
@@ -91,9 +101,11 @@ def build(case):
     chunks = []
     for stage in range(case.virtual) if case.virtual else [None]:
         place = {"ignore_virtual": stage is None, "vp_stage": stage}
+        spec = get_gpt_decoder_block_spec(config, False, normalization=config.normalization, vp_stage=stage)
         chunk = GPTModel(
             config,
-            get_gpt_decoder_block_spec(config, False, normalization=config.normalization, vp_stage=stage),
+            spec,
+            mtp_block_spec=config.mtp_num_layers and get_gpt_mtp_block_spec(config, spec, False, stage),
             vocab_size=24,
             max_sequence_length=8,
             pre_process=mpu.is_pipeline_first_stage(**place),
@@ -104,14 +116,19 @@ def build(case):
             vp_stage=stage,
         )
         chunks.append(chunk)
+        for layer in chunk.mtp.layers if chunk.mtp_process else []:
+            # What `live.named` needs to spell the inner layer's norms as torch_dist does.
+            own = layer.transformer_layer.submodules_config.sharded_state_dict_keys_map
+            renames = {f"transformer_layer.{old}": f"transformer_layer.{new}" for old, new in own.items()}
+            layer.submodules_config = argparse.Namespace(sharded_state_dict_keys_map=renames)
     return config, chunks
 
 
 def arguments(case, config):
     """What the training script, which the package lacks, would save as `args`."""
-    fields = {key: value for key, value in vars(config).items() if isinstance(value, bool | int | float | str | None)}
+    fields = {key: value for key, value in vars(config).items() if isinstance(value, int | float | str | tuple | None)}
     return argparse.Namespace(
-        **fields,
+        **fields | {"rotary_base": 5000},
         data_parallel_size=case.dp,
         world_size=torch.distributed.get_world_size(),
         rank=torch.distributed.get_rank(),
@@ -120,7 +137,6 @@ def arguments(case, config):
         num_experts=config.num_moe_experts,
         position_embedding_type="rope" if config.gated_linear_unit else "learned_absolute",
         max_position_embeddings=8,
-        rotary_base=5000,
         untie_embeddings_and_output_weights=not case.tied,
     )
 
@@ -217,8 +233,8 @@ def run(case, folder, source):
             save(case, config, chunks, optimizer, folder / "ckpt")
     whole, local = live.collect(pairs, optimizer, tp_rank, config.gated_linear_unit)
     results = {"tokens": torch.arange(16).view(2, 8)}
-    # With tensor parallelism, Megatron's experts need kernels that only a GPU has.
-    if not (config.num_moe_experts and case.tp > 1):
+    # With tensor parallelism, Megatron's experts need kernels that only a GPU has. Latent attention has no table.
+    if not (config.num_moe_experts and case.tp > 1 or config.multi_latent_attention):
         config.params_dtype = config.pipeline_dtype = torch.float32
         config.bf16 = False
         results["logits"] = live.logits(chunks, pairs, local, mpu, results["tokens"]).contiguous()
@@ -238,15 +254,20 @@ if __name__ == "__main__":
     from megatron.core import parallel_state as mpu
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.module import Float16Module
     from safetensors.torch import save_file
     from support import free_port
 
     cpu_shim.patch_megatron()
+    # Latent attention expects Transformer Engine's classes, and passes sizes that only those take.
+    multi_latent_attention.TELinear = cpu_shim.Inert
+    attention = DotProductAttention.__init__
+    DotProductAttention.__init__ = lambda *args, k_channels=0, v_channels=0, **rest: attention(*args, **rest)
     root, *rest = sys.argv[1:]
     source = Path(rest[1]) if rest[1:] else None
     for name in rest[:1] or CASES:

@@ -125,7 +125,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
 /// Other model types whose experts transformers publishes as it does those of the first.
 const SAME_EXPERTS: &[(&str, &[&str])] = &[
     ("mixtral", &["minimax", "minimax_m2"]),
-    ("qwen3_moe", &["qwen3_next", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe"]),
+    ("qwen3_moe", &["qwen3_next", "qwen3_5_moe_text", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe"]),
 ];
 
 impl Architecture {
@@ -147,6 +147,24 @@ impl Architecture {
     /// Megatron's modules, some more than once.
     pub fn modules(&self) -> impl Iterator<Item = &'static str> {
         self.tables.iter().copied().flatten().map(|row| row.0)
+    }
+
+    /// Whether the model of `config` has `module` in `layer`, or outside the layers. A layer has experts or one MLP.
+    pub fn has(&self, module: &str, layer: Option<u64>, config: &checkpoint::Value) -> bool {
+        let is_outside = module.ends_with("_embeddings") || matches!(module, "final_layernorm" | "output_layer");
+        let Some(layer) = layer else { return is_outside };
+        let is_listed = config.get("mlp_only_layers").items().iter().any(|dense| dense.as_u64() == Some(layer));
+        let step = config.get("decoder_sparse_step").as_u64().unwrap_or(1);
+        let has_experts = self.model_type == "mixtral"
+            || self.rows("mlp.router").next().is_some() && !is_listed && (layer + 1).is_multiple_of(step);
+        !is_outside && (!module.starts_with("mlp.") || module.starts_with("mlp.linear_") != has_experts)
+    }
+
+    /// The published name of one of `row`'s tensors.
+    pub fn name(&self, row: &Row, layer: Option<u64>, expert: &str, is_bias: bool) -> String {
+        let layers = if self.is_gpt2() { "transformer.h" } else { "model.layers" };
+        let prefix = layer.map_or_else(String::new, |layer| format!("{layers}.{layer}."));
+        format!("{prefix}{}.{}", row.1.replace('#', expert), if is_bias { "bias" } else { "weight" })
     }
 
     /// GPT-2 has its own names for settings and layers, no gate, and its matrices transposed.

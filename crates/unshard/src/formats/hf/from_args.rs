@@ -29,7 +29,11 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("moe_router_score_function", "softmax"),
     ("moe_router_topk_scaling_factor", "1.0"),
     ("moe_router_num_groups", "None"),
+    ("moe_router_topk_limited_devices", "None"),
     ("moe_apply_probs_on_input", "False"),
+    ("moe_mlp_glu_interleave_size", "None"),
+    ("moe_shared_expert_glu_interleave_size", "None"),
+    ("softmax_scale", "None"),
 ];
 
 fn no_counterpart(argument: &str, wanted: &str, found: impl std::fmt::Display, family: &str) -> Error {
@@ -71,19 +75,27 @@ impl Args<'_> {
     }
 }
 
-/// The config of the model that has `parts`. `has_window` tells that the user's own config covers a sliding window.
-pub fn config(args: &Value, parts: &[Part], vocabulary: Option<u64>, has_window: bool) -> Result<Value> {
-    let args = Args(args);
+/// The config of the model with these `names`. `has_window` tells that the user's own config has a sliding window.
+pub fn config(args: &Value, names: &[&str], vocabulary: Option<u64>, has_window: bool) -> Result<Value> {
+    let (args, parts) = (Args(args), names.iter().map(|name| Part::of(name)).collect::<Vec<_>>());
     let is_rotary =
         args.is("use_rotary_position_embeddings") || args.0.get("position_embedding_type").as_str() == Some("rope");
     let family = if is_rotary { "Llama-style" } else { "GPT-2-style" };
     NEUTRAL.iter().try_for_each(|(key, wanted)| args.need(key, wanted, family))?;
-    if !has_window {
+    let (mut model_type, mut settings) =
+        if is_rotary { llama_style(&args, &parts)? } else { ("gpt2", gpt2_style(&args, names)?) };
+    // Megatron counts the tokens that one sees before itself, and transformers counts that one too.
+    let window = args.0.get("window_size").at(0).as_u64().map(|before| before.saturating_add(1));
+    settings.extend(window.map(|window| ("sliding_window", window.into())));
+    let is_everywhere = window.is_some() && args.0.get("window_attn_skip_freq").is_none();
+    let has_bias = parts.iter().any(|part| part.role.ends_with(".bias"));
+    if is_everywhere && model_type == "llama" && !has_bias {
+        model_type = "mistral";
+    } else if !(has_window || is_everywhere && model_type == "mixtral") {
         args.need("window_size", "None", family).map_err(|error| {
             error.hint(format_args!("pass a config that has the sliding window to --config; or {OWN_NAMES}"))
         })?;
     }
-    let (model_type, mut settings) = if is_rotary { llama_style(&args, parts)? } else { ("gpt2", gpt2_style(&args)?) };
     let class = Architecture::of(model_type).map(|architecture| architecture.class.into());
     settings
         .splice(0..0, [("architectures", Value::List(class.into_iter().collect())), ("model_type", model_type.into())]);
@@ -94,9 +106,10 @@ pub fn config(args: &Value, parts: &[Part], vocabulary: Option<u64>, has_window:
 
 type Settings = Vec<(&'static str, Value)>;
 
-fn gpt2_style(args: &Args) -> Result<Settings> {
+fn gpt2_style(args: &Args, names: &[&str]) -> Result<Settings> {
     let needs = [
         ("position_embedding_type", "learned_absolute"),
+        ("add_position_embedding", "True"),
         ("normalization", "LayerNorm"),
         ("swiglu", "False"),
         ("add_bias_linear", "True"),
@@ -106,11 +119,12 @@ fn gpt2_style(args: &Args) -> Result<Settings> {
     if args.query_groups().as_u64() != heads.as_u64() {
         return Err(no_counterpart("num_query_groups", &heads.to_string(), args.query_groups(), "GPT-2-style"));
     }
-    // The fused kernel is the tanh form. Without it, only some layer implementations heed `openai_gelu`.
-    let is_tanh = args.is("bias_gelu_fusion");
-    if !is_tanh {
-        args.need("openai_gelu", "False", "GPT-2-style")?;
-    }
+    // The fused kernel and Transformer Engine's are the tanh form. Only the layers of 2023 heed the other flags.
+    let has = |module: &str| names.iter().any(|name| name.contains(module));
+    let is_tanh = match has(".dense_h_to_4h.") {
+        true => args.is("openai_gelu") || args.is("bias_gelu_fusion") && !args.is("onnx_safe"),
+        false => args.is("bias_gelu_fusion") || args.is("use_te_activation_func") || has(".layernorm_mlp."),
+    };
     Ok(vec![
         ("n_layer", args.first(&["num_layers", "encoder_num_layers"])),
         ("n_embd", args.first(&["hidden_size"])),
@@ -139,6 +153,19 @@ fn llama_style(args: &Args, parts: &[Part]) -> Result<(&'static str, Settings)> 
         (false, false) if has_qkv_bias && !has_output_bias => "qwen2",
         (false, false) => "llama",
     };
+    if model_type == "qwen2_moe" && !has("mlp.shared_experts.gate_weight") {
+        return Err(no_counterpart("moe_shared_expert_gate", "True", "False", "Qwen-MoE"));
+    }
+    let dense = parts.iter().filter(|part| part.role == "mlp.linear_fc2.weight").filter_map(|part| part.layer);
+    if let Some(layer) = dense.clone().next().filter(|_| model_type == "mixtral") {
+        let found = format_args!("none in layer {layer}");
+        return Err(no_counterpart("moe_layer_freq", "experts in every layer", found, "Mixtral-style"));
+    }
+    // It weighs the chosen experts in another way.
+    let balancing = args.0.get("moe_router_load_balancing_type");
+    if has("mlp.router") && balancing.items().iter().chain([balancing]).any(|kind| kind.as_str() == Some("sinkhorn")) {
+        return Err(no_counterpart("moe_router_load_balancing_type", "any other", "sinkhorn", "Llama-style"));
+    }
     let expert_width = args.first(&["moe_ffn_hidden_size", "ffn_hidden_size"]);
     let mut settings = vec![
         ("num_hidden_layers", args.first(&["num_layers", "encoder_num_layers"])),
@@ -163,7 +190,6 @@ fn llama_style(args: &Args, parts: &[Part]) -> Result<(&'static str, Settings)> 
         args.need("moe_router_pre_softmax", "False", "Mixtral-style")?;
         settings.push(("num_local_experts", args.first(&["num_experts"])));
     } else if model_type.ends_with("_moe") {
-        let dense = parts.iter().filter(|part| part.role == "mlp.linear_fc2.weight").filter_map(|part| part.layer);
         settings.extend([
             ("num_experts", args.first(&["num_experts"])),
             ("moe_intermediate_size", expert_width),

@@ -1,6 +1,8 @@
 //! Gives tensors the names and shapes that their model is published with.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+
+use indexmap::IndexSet;
 
 use super::architectures::{ARCHITECTURES, Architecture, Row};
 use super::from_args::{self, OWN_NAMES};
@@ -11,7 +13,9 @@ use crate::formats::megatron::{self, Part};
 use crate::{Error, Result};
 
 /// Settings that change the output and no shape.
-const BEHAVIOUR: [&str; 6] = [
+const BEHAVIOUR: [&str; 8] = [
+    "hidden_act",
+    "sliding_window",
     "rope_theta",
     "rms_norm_eps",
     "layer_norm_epsilon",
@@ -27,19 +31,24 @@ const MOST_EXPERTS: u64 = 1 << 16;
 
 /// Maps the names where they differ from the published ones. Returns the config to write.
 pub fn apply(checkpoint: &mut Checkpoint, config: Option<Value>) -> Result<Option<Value>> {
-    // Other formats keep the state and the names of a Megatron run that was converted to them.
-    let has_own_names =
-        || checkpoint.weights.keys().any(|name| Part::of(name).role == "self_attention.linear_qkv.weight");
-    if checkpoint.origin.format == megatron::FORMAT
-        || checkpoint.origin.format == "unshard"
-            && checkpoint.state.contains_key("checkpoint_version")
-            && has_own_names()
-    {
+    if checkpoint.origin.format == megatron::FORMAT || holds_megatron_model(checkpoint, config.as_ref()) {
         let place = checkpoint.origin.place.as_ref().map(ToString::to_string).unwrap_or_default();
         return from_megatron(checkpoint, config).map(Some).map_err(|error| error.at(place));
     }
     unfuse_experts(checkpoint, config.as_ref().unwrap_or(&Value::None))?;
     Ok(config)
+}
+
+/// Other formats keep the names of a Megatron run that was converted to them. BLOOM and others have like names of
+/// their own, so it takes the run's state or a config with a table as well.
+fn holds_megatron_model(checkpoint: &Checkpoint, config: Option<&Value>) -> bool {
+    let is_qkv = |name: &&String| Part::of(name).role == "self_attention.linear_qkv.weight";
+    let has_table = config.and_then(|config| Architecture::of(config.get("model_type").as_str()?)).is_some();
+    checkpoint.weights.keys().find(is_qkv).is_some_and(|name| {
+        checkpoint.origin.format == "unshard" && checkpoint.state.contains_key("checkpoint_version")
+            // Under the earlier name, the rows can be in any of three orders.
+            || has_table && name.contains(".self_attention.") && !checkpoint.origin.is_model_parallel
+    })
 }
 
 /// Replaces each weight with the tensors that `parts` makes of it, and its optimizer slots likewise.
@@ -135,9 +144,12 @@ fn misfit(what: impl std::fmt::Display) -> Error {
 fn choose_config(checkpoint: &mut Checkpoint, given: Option<Value>, parts: &[Part]) -> Result<Value> {
     let embedding = checkpoint.weights.values().zip(parts).find(|(_, part)| part.is_embedding());
     let rows = embedding.and_then(|(weight, _)| weight.stored.shape().first().copied());
-    let has_window = given.as_ref().is_some_and(|config| !config.get("sliding_window").is_none());
+    let has_window = given.as_ref().is_some_and(|config| {
+        !config.get("sliding_window").is_none() && config.get("use_sliding_window").as_bool() != Some(false)
+    });
+    let names: Vec<&str> = checkpoint.weights.keys().map(String::as_str).collect();
     let args = checkpoint.state.get("args").filter(|args| !args.get("num_attention_heads").is_none());
-    let (given, own) = match (given, args.map(|args| from_args::config(args, parts, rows, has_window)).transpose()?) {
+    let (given, own) = match (given, args.map(|args| from_args::config(args, &names, rows, has_window)).transpose()?) {
         (Some(given), Some(own)) => (given, own),
         (Some(only), None) | (None, Some(only)) => return Ok(only),
         (None, None) => {
@@ -158,9 +170,18 @@ fn choose_config(checkpoint: &mut Checkpoint, given: Option<Value>, parts: &[Par
             checkpoint.warnings.push(format!("the config has {key} = {theirs}, but the run used {ours}"));
         }
     }
-    let is_scaled = !given.get("rope_scaling").is_none() || !rope.get("factor").is_none();
-    if !own.get("rope_scaling").is_none() && !is_scaled {
-        checkpoint.warnings.push("the run scaled its rotary embeddings, and the config does not".to_owned());
+    if !has_window && !own.get("sliding_window").is_none() {
+        checkpoint.warnings.push("the run had a sliding window, and the config has none".to_owned());
+    }
+    let scaling = |settings: &Value| {
+        let kind = ["rope_type", "type"].iter().find_map(|key| settings.get(key).as_str());
+        let scaled = kind.zip(number(settings.get("factor")).ok());
+        scaled.map_or_else(|| "none".to_owned(), |(kind, factor)| format!("{kind} by {factor}"))
+    };
+    let theirs = if given.get("rope_scaling").is_none() { rope } else { given.get("rope_scaling") };
+    let (ours, theirs) = (scaling(own.get("rope_scaling")), scaling(theirs));
+    if ours != theirs {
+        checkpoint.warnings.push(format!("the config's rotary scaling is {theirs}, but the run's was {ours}"));
     }
     Ok(given)
 }
@@ -178,29 +199,34 @@ fn from_megatron(checkpoint: &mut Checkpoint, given: Option<Value>) -> Result<Va
     })?;
     let rows_of = |part: &Part| {
         let (module, is_bias) = module_of(part);
-        let has_place = part.stack.is_empty() && module.starts_with("mlp.experts.") == part.expert.is_some();
+        let has_place = part.stack.is_empty()
+            && module.starts_with("mlp.experts.") == part.expert.is_some()
+            && architecture.has(module, part.layer, &config);
         architecture.rows(module).filter(|row| has_place && (!is_bias || row.3.is_in(&config))).collect::<Vec<_>>()
     };
     let unmapped = checkpoint.weights.keys().zip(&parts).filter(|(_, part)| rows_of(part).is_empty());
     if unmapped.clone().next().is_some() {
         let names = listing(unmapped.map(|(name, _)| format!("`{name}`")));
-        return Err(Error::unsupported(format_args!("a {model_type} model has no place for {names}"))
+        return Err(Error::unsupported(format_args!("this {model_type} model has no place for {names}"))
             .hint(format_args!("{OWN_NAMES}; or leave these out with --exclude")));
     }
-    let sizes = Sizes::of(&config, architecture.is_gpt2())?;
-    check_fit(checkpoint, &parts, architecture, &config, &sizes)?;
+    let mut sizes = Sizes::of(&config, architecture.is_gpt2())?;
+    check_shapes(checkpoint, &parts, &sizes)?;
+    checkpoint.missing.extend(absent(&parts, architecture, &config, &sizes)?);
+    // The reader cannot put the rows of the first version in order of heads without arguments that count them.
+    let version = checkpoint.state.get("checkpoint_version");
+    if matches!(version, Some(Value::Float(0.0))) && checkpoint.state.get("args").is_none_or(Value::is_none) {
+        sizes = sizes.with_one_head();
+    }
 
     split_each(checkpoint, |name, tensor| {
         let part = Part::of(name);
-        let layers = if architecture.is_gpt2() { "transformer.h" } else { "model.layers" };
-        let prefix = part.layer.map_or_else(String::new, |layer| format!("{layers}.{layer}."));
-        let leaf = if module_of(&part).1 { "bias" } else { "weight" };
-        let publish = |&(_, published, cut, _): &Row| {
-            let mut rows = sizes.cut(cut, tensor).map_err(|error| error.about(name))?;
+        let publish = |row: &Row| {
+            let mut rows = sizes.cut(row.2, tensor).map_err(|error| error.about(name))?;
             if architecture.is_gpt2() && part.layer.is_some() && rows.shape().len() == 2 {
                 rows = rows.transpose(0, 1)?;
             }
-            Ok((format!("{prefix}{}.{leaf}", published.replace('#', &part.expert.unwrap_or(0).to_string())), rows))
+            Ok((architecture.name(row, part.layer, &part.expert.unwrap_or(0).to_string(), module_of(&part).1), rows))
         };
         rows_of(&part).into_iter().map(publish).collect()
     })?;
@@ -224,15 +250,8 @@ fn from_megatron(checkpoint: &mut Checkpoint, given: Option<Value>) -> Result<Va
     Ok(config)
 }
 
-/// transformers would fill what is missing with random values, and the cuts rely on the shapes.
-fn check_fit(
-    checkpoint: &Checkpoint,
-    parts: &[Part],
-    architecture: &Architecture,
-    config: &Value,
-    sizes: &Sizes,
-) -> Result<()> {
-    let present: HashSet<_> = parts.iter().map(|part| (part.layer, module_of(part))).collect();
+/// The cuts rely on the shapes.
+fn check_shapes(checkpoint: &Checkpoint, parts: &[Part], sizes: &Sizes) -> Result<()> {
     for ((name, weight), part) in checkpoint.weights.iter().zip(parts) {
         let ((module, is_bias), found) = (module_of(part), weight.stored.shape());
         let mut wanted = sizes.shape(module, found.first().copied().unwrap_or(0));
@@ -245,24 +264,37 @@ fn check_fit(
             return Err(misfit(format_args!("it has too few layers or experts for `{name}`")));
         }
     }
-    // A selection of tensors is no whole model, and is the user's own choice.
-    let is_in_first_layer = |module| present.contains(&(Some(0), (module, false)));
-    if !is_in_first_layer("input_layernorm")
-        || !is_in_first_layer("self_attention.linear_qkv")
-        || !present.contains(&(None, ("final_layernorm", false)))
-    {
-        return Ok(());
-    }
-    for layer in 0..sizes.layers {
-        for module in architecture.modules().filter(|module| module.starts_with("self_attention.")) {
-            let has_bias = architecture.rows(module).any(|row| row.3.is_in(config));
-            if let Some(is_bias) =
-                [false, has_bias].into_iter().find(|&is_bias| !present.contains(&(Some(layer), (module, is_bias))))
-            {
-                let leaf = if is_bias { "bias" } else { "weight" };
-                return Err(misfit(format_args!("layer {layer} has no `{module}.{leaf}`")));
+    Ok(())
+}
+
+/// The published names that `parts` do not supply, which transformers would fill with random values. Fails where the
+/// lack shows that the config is another model's.
+fn absent(parts: &[Part], architecture: &Architecture, config: &Value, sizes: &Sizes) -> Result<Vec<String>> {
+    let mut counts: HashMap<_, u64> = HashMap::new();
+    parts.iter().for_each(|part| *counts.entry((part.layer, module_of(part))).or_default() += 1);
+    let count = |layer, module, is_bias| counts.get(&(layer, (module, is_bias))).copied().unwrap_or(0);
+    // A selection of layers is no whole model, and is the user's own choice.
+    let marks = [(Some(0), "input_layernorm"), (Some(0), "self_attention.linear_qkv"), (None, "final_layernorm")];
+    let layers = if marks.iter().all(|&(layer, module)| count(layer, module, false) > 0) { sizes.layers } else { 0 };
+    let modules: IndexSet<&str> = architecture.modules().filter(|module| *module != "output_layer").collect();
+    let mut absent = Vec::new();
+    for layer in [None].into_iter().chain((0..layers).map(Some)) {
+        for &module in modules.iter().filter(|module| architecture.has(module, layer, config)) {
+            let wanted = if module.starts_with("mlp.experts.") { sizes.experts } else { 1 };
+            let is_telling = module.starts_with("self_attention.")
+                || module.starts_with("mlp.shared_experts.") && count(layer, "mlp.experts.linear_fc2", false) > 0;
+            let tensors = architecture.rows(module).flat_map(|row| [(row, false), (row, true)]);
+            for (row, is_bias) in tensors.filter(|(row, is_bias)| !is_bias || row.3.is_in(config)) {
+                match layer {
+                    _ if count(layer, module, is_bias) >= wanted => {}
+                    Some(layer) if is_telling => {
+                        let leaf = if is_bias { "bias" } else { "weight" };
+                        return Err(misfit(format_args!("layer {layer} has no `{module}.{leaf}`")));
+                    }
+                    _ => absent.push(architecture.name(row, layer, "*", is_bias)),
+                }
             }
         }
     }
-    Ok(())
+    Ok(absent)
 }

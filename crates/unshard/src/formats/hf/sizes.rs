@@ -69,6 +69,11 @@ impl Sizes {
         }
     }
 
+    /// For a QKV matrix that is all queries, all keys, all values.
+    pub fn with_one_head(self) -> Self {
+        Self { heads: 1, groups: 1, head: self.heads * self.head, ..self }
+    }
+
     pub fn cut(&self, cut: Cut, fused: &Tensor) -> Result<Tensor> {
         // Each query group has its queries, then its key, then its value.
         let (queries, head) = (self.heads / self.groups * self.head, self.head);

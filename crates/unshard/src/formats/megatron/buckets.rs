@@ -64,6 +64,23 @@ pub fn under_any_limit(items: &[Item]) -> impl Iterator<Item = Placement> {
     [bucketed(items, ALIGNMENT, |_| u64::MAX)].into_iter().chain(smaller.take(MOST_LIMITS))
 }
 
+/// Before 0.7 buckets had no gaps, and were saved with the padding at their ends. Returns the offsets in buckets of
+/// these `lengths`, and how much of each is used.
+pub fn within_padded(counts: &[u64], lengths: &[u64]) -> Option<Placement> {
+    let mut placed = Placement { offsets: vec![0; counts.len()], buckets: Vec::new() };
+    let (mut rest, mut start) = (counts.iter().zip(&mut placed.offsets).rev().peekable(), 0u64);
+    for &len in lengths {
+        let mut used = 0;
+        while let Some((count, offset)) = rest.next_if(|(count, _)| **count <= len - used) {
+            *offset = start.saturating_add(used);
+            used += count;
+        }
+        placed.buckets.push(Some(used).filter(|&used| used > 0)?);
+        start = start.saturating_add(len);
+    }
+    rest.next().is_none().then_some(placed)
+}
+
 /// The buffer of 2023: no gaps, and padding to a multiple of the rank count.
 pub fn packed(counts: &[u64], ranks: u64) -> Placement {
     let items: Vec<Item> = counts.iter().map(|&count| Item { count, is_alone: false }).collect();

@@ -63,7 +63,7 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
     });
     let mut checkpoint = join::checkpoint(trained.as_ref().unwrap_or(&params).clone(), &groups, args, 1)?;
     if let Err(error) = trained {
-        withhold(&mut checkpoint, error.at(folder));
+        withhold(&mut checkpoint, error, args, folder);
     }
     if let Some(optimizer) = checkpoint.optimizer.as_mut().filter(|_| !is_flat) {
         optimizer.naming = Naming::Recorded;

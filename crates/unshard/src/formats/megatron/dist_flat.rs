@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::dist::{Keys, optimizer_key};
 use super::flat::{self, Buffer, Kind, Misfit};
 use super::join::{self, Widths};
-use super::names::Split;
+use super::names::{PREDICTION, Split};
 use super::rank_optimizer::is_trained;
 use super::{MASTER, Param, Part, groups};
 use crate::checkpoint::{Dtype, Tensor, Value};
@@ -20,6 +20,9 @@ use crate::{Error, Result, parallel};
 const MODULES: &[&str] = &[
     "word_embeddings",
     "position_embeddings",
+    "enorm",
+    "hnorm",
+    "eh_proj",
     "input_layernorm",
     "self_attention.core_attention",
     "self_attention.linear_proj",
@@ -60,8 +63,9 @@ impl Order {
         let role = if is_fused { "self_attention.linear_qkv" } else { &part.role };
         let module = MODULES.iter().position(|module| role.starts_with(module)).unwrap_or(MODULES.len());
         let (owner, leaf) = part.role.rsplit_once('.').unwrap_or_default();
-        let within = (!is_fused, owner.to_owned(), leaf.ends_with("bias"));
-        (part.place_in_model(), module, part.expert.filter(|_| !self.has_grouped_experts), within, part.expert)
+        let within =
+            (!is_fused, owner.to_owned(), part.expert, !leaf.starts_with("layer_norm"), leaf.ends_with("bias"));
+        (part.place_in_model(), module, part.expert.filter(|_| !self.has_grouped_experts), within)
     }
 }
 
@@ -145,13 +149,18 @@ impl Model<'_> {
     /// The shares of tensor-parallel `rank` in `stages`, of the parameters that are `wanted`.
     fn cut(&self, stages: &[Stage], rank: u64, wanted: impl Fn(&Part) -> bool) -> Result<Vec<Param>> {
         let is_tied = !self.params.iter().any(|(_, part, _)| part.is_output());
+        let predicts = self.params.iter().any(|(_, part, _)| part.stack == PREDICTION);
         let mut shares = Vec::new();
         for (chunk, stage) in stages.iter().enumerate() {
             for (param, part, split) in self.params.iter().filter(|(_, part, _)| wanted(part)) {
                 let is_copy = is_tied && part.is_embedding() && stage.is_last && !stage.is_first;
                 let is_held = match part.layer {
                     Some(layer) if part.stack.is_empty() => stage.layers.contains(&layer),
-                    None if part.role.contains("_embeddings.") => stage.is_first,
+                    // Multi-token prediction embeds tokens too, and needs the last norm beside the last layer.
+                    None if part.role.contains("_embeddings.") => stage.is_first || predicts && stage.is_last,
+                    None if predicts && part.role.starts_with("final_layernorm") => {
+                        stage.layers.end == self.layers && !stage.layers.is_empty()
+                    }
                     _ => stage.is_last,
                 };
                 if is_held || is_copy {
@@ -254,7 +263,12 @@ pub fn add(params: &[Param], links: &[Link], args: &Value) -> Result<Vec<Param>>
     let experts =
         width(params, args.get("expert_tensor_parallel_size"), "mlp.experts.linear_fc2.weight").unwrap_or(dense);
     let described = params.iter().zip(Split::of_each(params)).filter(|(param, _)| is_trained(param));
-    let described: Vec<_> = described.map(|(param, split)| (param, Part::of(&param.name), split)).collect();
+    let as_saved = |param: &Param, split| match split {
+        Split::WholeOrRows if param.stored.pieces().len() > 1 => Split::Along(0),
+        split => split,
+    };
+    let described: Vec<_> =
+        described.map(|(param, split)| (param, Part::of(&param.name), as_saved(param, split))).collect();
     let count = |number: fn(&Part) -> Option<u64>| {
         described.iter().filter_map(|(_, part, _)| number(part)).collect::<BTreeSet<_>>().len() as u64
     };

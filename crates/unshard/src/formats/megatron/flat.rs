@@ -13,6 +13,7 @@ use crate::{Error, Result, engine};
 
 /// More data-parallel ranks than any run has.
 pub const MOST_RANKS: u64 = 1 << 17;
+const DISAGREES: &str = "its master does not round to the stored weight";
 
 #[derive(Clone)]
 pub enum Kind {
@@ -40,12 +41,14 @@ pub fn buffers_in(saved: &Value) -> Result<Vec<Buffer>> {
         let Some(index) = index.as_u64() else { continue };
         for (position, (key, states)) in by_dtype.as_entries().unwrap_or_default().iter().enumerate() {
             let dtype = key.as_dtype().or(key.at(0).as_dtype());
-            // Megatron-Core 0.5 and 0.6 save each bucket by itself, with its padding.
+            // Megatron-Core 0.4 to 0.6 save each bucket by itself, with its padding; 0.4 does not say how much.
             let lengths = saved.get("per_bucket_numel_unpadded").at(index as usize).as_entries();
             let lengths =
                 lengths.and_then(|lengths| lengths.get(position)?.1.as_dims()).map(|lengths| lengths.to_vec());
             let kind = match states.get(MASTER) {
-                Value::List(_) => Kind::Buckets(lengths.clone()),
+                Value::List(padded) => Kind::Buckets(
+                    lengths.clone().or_else(|| padded.iter().map(|bucket| Some(bucket.as_tensor()?.count())).collect()),
+                ),
                 _ if key.as_items().is_some() => Kind::Buckets(None),
                 _ if dtype == Some(Dtype::U8) => Kind::Dealt,
                 _ => Kind::Packed,
@@ -76,7 +79,12 @@ fn join_buckets(padded: &[Value], lengths: Option<&[u64]>) -> Result<Tensor> {
 }
 
 pub fn was_fp8(param: &Param, args: &Value) -> bool {
-    is_set(args, "fp8_param_gather") && Part::of(&param.name).is_linear_weight()
+    let (part, count) = (Part::of(&param.name), |key| args.get(key).as_u64().unwrap_or(0));
+    let inner =
+        || count("num_layers_at_start_in_bf16")..count("num_layers").saturating_sub(count("num_layers_at_end_in_bf16"));
+    let is_spared = is_set(args, "first_last_layers_bf16")
+        && part.layer.is_some_and(|layer| part.stack.is_empty() && !inner().contains(&layer));
+    is_set(args, "fp8_param_gather") && part.is_linear_weight() && !is_spared
 }
 
 /// Whether the master of `param`, if it has one, rounds to its weight.
@@ -85,13 +93,22 @@ pub fn agrees(param: &Param, args: &Value) -> Result<bool> {
     Rounded::new(&param.stored, was_fp8(param, args))?.is_from(master)
 }
 
-/// The error for a master that does not round to its weight, unless a checksum shows why.
+pub fn partial_masters() -> Error {
+    Error::unsupported("the run used --use-precision-aware-optimizer, which keeps only a part of each master")
+}
+
+/// The error for a master that does not round to its weight, unless its dtype or a checksum shows why.
 pub fn disagreement(param: &Param, cause: &str) -> Error {
+    if param.slots.get(MASTER).and_then(Value::as_tensor).is_some_and(|master| master.dtype() == Dtype::I16) {
+        return partial_masters();
+    }
     let damage =
         engine::check_checksums(param.slots.get(MASTER).and_then(Value::as_tensor).into_iter().chain([&param.stored]));
-    damage.err().unwrap_or_else(|| {
-        Error::damaged(format_args!("its master does not round to the stored weight: {cause}")).about(&param.name)
-    })
+    damage.err().unwrap_or_else(|| Error::damaged(format_args!("{DISAGREES}: {cause}")).about(&param.name))
+}
+
+pub fn is_disagreement(error: &Error) -> bool {
+    error.summary().contains(DISAGREES)
 }
 
 /// The positions in `params` of what each of `buffers` holds. A virtual stage has one buffer for each dtype.
@@ -114,11 +131,14 @@ pub fn members(params: &[&Param], buffers: &[Buffer], args: &Value) -> Result<Ve
     })
 }
 
-/// `with_alone` gives the embedding, and the last stage's copy of it, buckets of their own.
-pub fn items(params: &[&Param], with_alone: bool) -> Vec<Item> {
+/// In a pipeline, an embedding that two stages hold has a bucket of its own, as has an output layer tied to it.
+pub fn items(params: &[&Param], is_shared: bool, is_tied: bool) -> Vec<Item> {
     let item = |param: &&Param| {
         let part = Part::of(&param.name);
-        Item { count: param.stored.count(), is_alone: with_alone && (part.is_embedding() || part.is_output()) }
+        Item {
+            count: param.stored.count(),
+            is_alone: is_shared && (part.is_embedding() || is_tied && part.is_output()),
+        }
     };
     params.iter().map(item).collect()
 }
@@ -139,7 +159,7 @@ impl Buffer {
     ) -> Result<bool> {
         let (len, counts) = (self.len()?, params.iter().map(|param| param.stored.count()).collect::<Vec<_>>());
         let Some(spare) = counts.iter().try_fold(len, |rest, &count| rest.checked_sub(count)) else { return Ok(false) };
-        let variants = [items(params, false), items(params, true)];
+        let variants = [items(params, false, false), items(params, true, true), items(params, true, false)];
         let placements: Box<dyn Iterator<Item = Placement>> = match &self.kind {
             Kind::Packed if spare >= MOST_RANKS => return Ok(false),
             Kind::Packed => return accept(&buckets::packed(&counts, 1)),
@@ -149,11 +169,15 @@ impl Buffer {
                 let ranks = recorded.into_iter().chain((1..=4096).filter(|ranks| len.is_multiple_of(*ranks)));
                 Box::new(ranks.map(|ranks| buckets::dealt(&counts, ranks)))
             }
-            Kind::Buckets(_) if spare > ALIGNMENT * counts.len() as u64 => return Ok(false),
-            Kind::Buckets(Some(lengths)) => Box::new(variants.iter().flat_map(|items| {
+            Kind::Buckets(Some(lengths)) => {
                 let limit = |bucket: usize| lengths.get(bucket).copied().unwrap_or(u64::MAX);
-                [ALIGNMENT, 1].map(|alignment| buckets::bucketed(items, alignment, limit))
-            })),
+                let aligned = variants.iter().map(move |items| buckets::bucketed(items, ALIGNMENT, limit));
+                let padded = buckets::within_padded(&counts, lengths)
+                    .filter(|_| spare / (lengths.len().max(1) as u64) < MOST_RANKS)
+                    .map(|placed| Placement { buckets: lengths.clone(), ..placed });
+                Box::new(aligned.chain(padded))
+            }
+            Kind::Buckets(None) if spare > ALIGNMENT * counts.len() as u64 => return Ok(false),
             Kind::Buckets(None) => Box::new(
                 [buckets::packed(&counts, 1)]
                     .into_iter()

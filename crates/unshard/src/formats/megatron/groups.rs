@@ -41,10 +41,12 @@ pub fn position(param: &Param, groups: &[Value]) -> Option<usize> {
     let is_vector = param.stored.shape().len() == 1 || part.role.ends_with("bias");
     let misfits = |group: &Value| {
         let has_no_decay = matches!(group.get("wd_mult"), Value::Float(0.0) | Value::Int(0));
+        // Since 0.16 the first flag is always false, and only the second shows a learning rate of its own.
+        let is_decoupled = is_set(group, "is_decoupled_lr") || group.get("default_config").as_bool() == Some(false);
         [
             is_set(group, "is_expert_parallel") != part.is_expert(),
             has_no_decay != is_vector,
-            is_set(group, "is_decoupled_lr") != (part.is_embedding() || part.is_output()),
+            is_decoupled != (part.is_embedding() || part.is_output()),
         ]
     };
     (0..groups.len()).min_by_key(|&index| misfits(&groups[index]))

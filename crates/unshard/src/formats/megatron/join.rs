@@ -63,13 +63,15 @@ fn look_equal(a: &Param, b: &Param) -> Result<bool> {
     Ok(a.stored.shape() == b.stored.shape() && fingerprint(&a.name, &a.stored)? == fingerprint(&b.name, &b.stored)?)
 }
 
-fn join_shares(split: Split, shares: &[Param]) -> Result<Param> {
+fn join_shares(mut split: Split, shares: &[Param]) -> Result<Param> {
     let mut whole = shares[0].clone();
     if shares.len() == 1 || whole.stored.opaque_kind().is_some() {
         return Ok(whole);
     }
-    for other in shares[1..].iter().filter(|_| split == Split::Unknown) {
-        if !look_equal(&whole, other)? {
+    for other in &shares[1..] {
+        if split == Split::WholeOrRows && !look_equal(&whole, other)? {
+            split = Split::Along(0);
+        } else if split == Split::Unknown && !look_equal(&whole, other)? {
             let what = "split over the tensor-parallel ranks in a way that is not known";
             return Ok(Param::new(whole.name, Tensor::opaque(whole.stored.dtype(), whole.stored.shape(), what)?, 0));
         }

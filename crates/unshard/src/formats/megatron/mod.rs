@@ -16,11 +16,11 @@ mod write;
 pub use names::Part;
 pub use write::layout;
 
-use super::{Reading, numbers_in};
+use super::{Reading, dcp, numbers_in};
 use crate::checkpoint::{Checkpoint, Tensor, Value};
 use crate::containers::json;
 use crate::storage::Place;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub const FORMAT: &str = "megatron";
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
@@ -128,6 +128,11 @@ fn locate(place: &Place, tag: Option<&str>, warnings: &mut Vec<String>) -> Resul
 pub fn read(place: &Place, reading: &Reading) -> Result<Checkpoint> {
     let mut warnings = Vec::new();
     let folder = locate(place, reading.tag.as_deref(), &mut warnings)?;
+    // `--ckpt-format torch_dcp` and `fsdp_dtensor` are PyTorch's own format.
+    let names = folder.list()?;
+    if !is_iteration(&folder, &names) && names.iter().any(|name| name.ends_with(".distcp")) {
+        return dcp::read(&folder, reading);
+    }
     let read = if is_dist(&folder) { dist::read } else { rank_files::read };
     let mut checkpoint = read(&folder, reading).map_err(|error| error.at(&folder))?;
     checkpoint.warnings.splice(0..0, warnings);
@@ -149,9 +154,11 @@ fn add_common(checkpoint: &mut Checkpoint, saved: &Value) {
 }
 
 /// The stored weights outlive whatever is wrong with the optimizer's state.
-fn withhold(checkpoint: &mut Checkpoint, error: Error) {
+fn withhold(checkpoint: &mut Checkpoint, error: Error, args: &Value, folder: &Place) {
+    let is_expected = is_set(args, "use_precision_aware_optimizer") && flat::is_disagreement(&error);
+    let error = if is_expected { flat::partial_masters() } else { error }.at(folder);
     let stored = "take the weights that the model computed with, with --weights stored";
-    let hint = error.advice().filter(|_| error.kind() == crate::ErrorKind::Incomplete);
+    let hint = error.advice().filter(|_| error.kind() == ErrorKind::Incomplete);
     let hint = hint.map_or_else(|| stored.to_owned(), |first| format!("{first}; or {stored}"));
     let error = error.hint(hint);
     checkpoint.warnings.push(format!("the optimizer's state is not usable: {}", error.summary()));

@@ -9,8 +9,9 @@ use crate::{Error, Result};
 
 /// Other spellings within a layer, and Megatron-Core's own. Each applies to the result of those before it.
 const SPELLINGS: &[(&str, &str)] = &[
+    (".transformer_layer.", "."),
+    (".mtp_model_layer.", "."),
     (".attention.", ".self_attention."),
-    (".linear.weight", ".weight"),
     (".layernorm_qkv.", ".linear_qkv."),
     (".query_key_value.", ".linear_qkv."),
     (".self_attention.linear_qkv.layer_norm_", ".input_layernorm."),
@@ -44,6 +45,8 @@ const SPLIT_BY_ROWS: &[&str] = &[
     "eh_proj",
     "linear_fc1",
 ];
+/// The stack of multi-token prediction's layers.
+pub const PREDICTION: &str = ".mtp";
 const NEVER_SPLIT: [&str; 5] = ["norm", "position_embeddings", "tokentype_embeddings", "router", "gate_weight"];
 const NOT_TRAINED: [&str; 3] = ["expert_bias", "local_tokens_per_expert", "inv_freq"];
 pub const EXPERTS: &str = ".local_experts.";
@@ -69,6 +72,8 @@ pub fn around_number<'a>(name: &'a str, marker: &str) -> Option<(&'a str, u64, &
 impl Part {
     pub fn of(name: &str) -> Self {
         let bare = WRAPPERS.iter().fold(name, |name, wrapper| name.strip_prefix(wrapper).unwrap_or(name));
+        // MS-AMP's Megatron wraps every linear weight, the output layer's too.
+        let bare = bare.replace(".linear.weight", ".weight");
         let dotted = format!(".{bare}");
         let Some((stack, layer, rest)) = around_number(&dotted, ".layers.") else {
             let role =
@@ -99,9 +104,16 @@ impl Part {
         !NOT_TRAINED.iter().any(|ending| self.role.ends_with(ending))
     }
 
-    /// Sorts the embeddings before the layers, and the rest after them.
-    pub fn place_in_model(&self) -> (bool, String, Option<u64>) {
-        (self.layer.is_none() && !self.role.contains("_embeddings."), self.stack.clone(), self.layer)
+    /// Sorts by the order in which a model registers its parts.
+    pub fn place_in_model(&self) -> (u8, String, Option<u64>) {
+        let section = match self.layer {
+            None if self.role.contains("_embeddings.") => 0,
+            None if self.role.starts_with("output_layer.") => 4,
+            None => 2,
+            Some(_) if self.stack == PREDICTION => 3,
+            Some(_) => 1,
+        };
+        (section, self.stack.clone(), self.layer)
     }
 
     /// Whether Transformer Engine can hold it in FP8.
@@ -124,6 +136,8 @@ pub enum Split {
     Along(usize),
     /// Each rank has its share of the gate rows, then its share of the up rows.
     Gated,
+    /// Latent attention's down projections: Transformer Engine copies them, and other layers split them by rows.
+    WholeOrRows,
     Unknown,
 }
 
@@ -140,12 +154,16 @@ impl Split {
             second.and_then(|shape| shape.get(1)).map(|inner| 2 * inner) == shapes[part].first().copied()
         };
         let split = |part: &Part| match part.module_and_leaf() {
+            // Mamba splits its norm too.
+            _ if part.role.starts_with("mixer.norm.") => Self::Along(0),
+            (_, "softmax_offset") => Self::Along(0),
             (module, leaf) if NEVER_SPLIT.iter().any(|word| module.contains(word) || leaf.contains(word)) => {
                 Self::Whole
             }
             _ if !part.is_trained() => Self::Whole,
             ("linear_fc1", _) if is_gated(part) => Self::Gated,
             (module, _) if SPLIT_BY_ROWS.contains(&module) => Self::Along(0),
+            ("linear_q_down_proj" | "linear_kv_down_proj", _) => Self::WholeOrRows,
             ("linear_proj" | "linear_fc2", "weight") => Self::Along(1),
             ("linear_proj" | "linear_fc2", "bias") => Self::Whole,
             _ => Self::Unknown,
@@ -161,7 +179,7 @@ impl Split {
         }
         match self {
             _ if others.is_empty() => Ok(first.clone()),
-            Self::Whole | Self::Unknown => {
+            Self::Whole | Self::WholeOrRows | Self::Unknown => {
                 Ok(others.iter().fold(first.clone(), |whole, copy| whole.with_replica(copy)))
             }
             Self::Along(dim) => Tensor::concat(dim, shares),
@@ -178,7 +196,7 @@ impl Split {
             Self::Gated => {
                 Tensor::concat(0, &[whole.share(0, rank, 2 * ranks)?, whole.share(0, ranks + rank, 2 * ranks)?])
             }
-            Self::Whole | Self::Unknown => Ok(whole.clone()),
+            Self::Whole | Self::WholeOrRows | Self::Unknown => Ok(whole.clone()),
         }
     }
 }

@@ -64,20 +64,22 @@ fn files(rank: &Rank, folders: &Listing) -> Result<Vec<Place>> {
     }
 }
 
-/// Gives `params` their slots. Returns the contents of the first file, if the run saved any.
+/// Gives `params` their slots. Returns the contents of the first file that has every group, if the run saved any.
 pub fn read(params: &mut [Param], rank: &Rank, folders: &Listing) -> Result<Option<Value>> {
     let files = files(rank, folders)?;
     if files.is_empty() {
         return Ok(None);
     }
     let mut parts: Vec<IndexMap<String, Vec<Tensor>>> = vec![IndexMap::new(); params.len()];
-    let (mut first, mut step) = (None, None);
+    let (mut first, mut step) = (Value::None, None);
     for (file, held) in files.iter().zip(holdings(params, files.len() as u64)) {
         let saved = load(file)?;
         add_parts(&mut parts, params, &held, saved.get("optimizer"), &mut step).map_err(|error| error.at(file))?;
-        first.get_or_insert(saved);
+        // Early releases leave out a group of which the rank holds nothing.
+        if groups::of(saved.get("optimizer")).len() > groups::of(first.get("optimizer")).len() {
+            first = saved;
+        }
     }
-    let first = first.unwrap_or_default();
     let with_step = |group: &Value| step.map_or_else(|| group.clone(), |step| group.with("step", step.into()));
     let groups: Vec<Value> = groups::of(first.get("optimizer")).iter().map(with_step).collect();
     for (param, slots) in params.iter_mut().zip(parts).filter(|(_, slots)| !slots.is_empty()) {

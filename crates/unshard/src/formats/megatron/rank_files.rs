@@ -195,10 +195,14 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
     let trained = parallel::try_map(&ranks.all, |rank| Ok(rank_optimizer::read(rank, &ranks.folders)?.params));
     let mut checkpoint = trained.and_then(|params| ranks.join(params)).or_else(|error| {
         let mut checkpoint = ranks.join(ranks.all.iter().map(|rank| rank.params.clone()).collect())?;
-        withhold(&mut checkpoint, error.at(folder));
+        withhold(&mut checkpoint, error, ranks.args(), folder);
         Ok::<_, Error>(checkpoint)
     })?;
     add_common(&mut checkpoint, &ranks.all[0].saved);
+    let version = model::version(&ranks.all[0])?;
+    if version < 2.0 && ranks.args().is_none() {
+        checkpoint.state.insert("checkpoint_version".to_owned(), Value::Float(version));
+    }
     if !ranks.extra_state.is_empty() {
         let extra = ranks.extra_state.iter().map(|(name, value)| (&**name, value.clone()));
         checkpoint.state.insert("_extra_state".to_owned(), Value::dict(extra));

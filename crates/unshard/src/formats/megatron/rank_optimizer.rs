@@ -37,12 +37,19 @@ pub fn read(rank: &Rank, folders: &Listing) -> Result<Trained> {
     let lists_members = |link: &&Value| groups::of(link).iter().any(|group| !group.get("params").is_none());
     let saved = if rank.file.name() == "model_rng.pt" {
         per_rank::read(&mut params, rank, folders)?.map_or(Saved::WithModel, Saved::PerRank)
+    } else if rank.file.parent().join("layer_wise_optimizer_0.pt").is_file() {
+        // The model file has only the first data-parallel rank's parameters.
+        return Err(Error::unsupported("the files of the layer-wise optimizer (dist_muon) cannot be read"));
     } else if chain.iter().any(lists_members) {
         add_plain(&mut params, &chain).map_err(|error| error.at(&rank.file))?;
         Saved::WithModel
     } else if file.is_file() {
         let saved = load(&file)?;
         add_gathered(&mut params, &chain, &saved, rank.args()).map_err(|error| error.at(&file))?;
+        // A later expert rank of a stage without experts rightly has none.
+        if saved.as_items().is_none() && params.iter().all(|param| param.slots.is_empty()) {
+            return Err(Error::damaged("the file holds no flat buffer of a distributed optimizer").at(file));
+        }
         Saved::Gathered(saved)
     } else if chain.iter().any(|link| !groups::of(link).is_empty()) {
         return Err(Error::incomplete("the file of the distributed optimizer is missing").at(file).hint(GATHER_HINT));

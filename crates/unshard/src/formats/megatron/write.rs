@@ -22,7 +22,11 @@ const GLOBALS: &[&str] = &[
     "_io.BytesIO",
     "megatron.core.enums.ModelType",
     "megatron.model.enums.ModelType",
+    "megatron.core.enums.Fp4Recipe",
+    "megatron.core.enums.Fp8Recipe",
     "megatron.core.transformer.enums.AttnBackend",
+    "megatron.core.transformer.enums.CudaGraphModule",
+    "megatron.core.transformer.enums.InferenceCudaGraphScope",
     "megatron.core.transformer.enums.CudaGraphScope",
     "megatron.core.rerun_state_machine.RerunDiagnostic",
     "megatron.core.rerun_state_machine.RerunMode",
@@ -80,6 +84,10 @@ pub fn layout(checkpoint: &Checkpoint, world: Option<u64>, allowed_globals: &[St
     Ok(output)
 }
 
+fn context_size(args: &Value) -> u64 {
+    args.get("context_parallel_size").as_u64().unwrap_or(1).clamp(1, MOST_RANKS)
+}
+
 /// What else stands in the way of resuming at this size.
 fn advice(saved: &Value, world: u64) -> Vec<String> {
     let (args, mut warnings) = (saved.get("args"), Vec::new());
@@ -87,6 +95,15 @@ fn advice(saved: &Value, world: u64) -> Vec<String> {
     if let Some((global, micro)) = sizes.filter(|(global, micro)| !global.is_multiple_of(micro.saturating_mul(world))) {
         warnings.push(format!(
             "the global batch size {global} is no multiple of {world} ranks times {micro}; resume with one that is"
+        ));
+    }
+    let size = |key| args.get(key).as_u64().filter(|&size| size > 0);
+    let (tensor, experts) = (size("tensor_model_parallel_size").unwrap_or(1), size("expert_model_parallel_size"));
+    let per_stage = world.saturating_mul(tensor).saturating_mul(context_size(args));
+    let per_copy = |experts: u64| experts.saturating_mul(size("expert_tensor_parallel_size").unwrap_or(tensor));
+    if let Some(experts) = experts.filter(|&experts| experts > 1 && !per_stage.is_multiple_of(per_copy(experts))) {
+        warnings.push(format!(
+            "Megatron cannot start {experts} expert-parallel ranks with {world} data-parallel ones; choose another --world"
         ));
     }
     if is_set(args, "data_parallel_random_init") && (saved.get("rng_state").items().len() as u64) < world {
@@ -100,9 +117,11 @@ fn rewrite(rank: &Rank, Trained { params, saved }: Trained, world: u64) -> Resul
     let mut model = rank.saved.clone();
     let state = match saved {
         Saved::WithModel => None,
+        Saved::Gathered(saved) if is_padded_on_load(&saved) => Some(saved),
         Saved::Gathered(Value::List(links)) => {
             Some(Value::List(links.iter().map(|link| keep_chained(link, rank, world)).collect::<Result<_>>()?))
         }
+        Saved::Gathered(saved) if is_list_of_buckets(&saved) => Some(repadded(&saved, &params, rank, world)?),
         Saved::Gathered(saved) => Some(regathered(&saved, &params, rank, world)?),
         Saved::PerRank(first) => {
             let step = params.iter().map(|param| param.group.get("step")).find(|step| !step.is_none());
@@ -177,7 +196,7 @@ fn gathered(params: &[Param], args: &Value, world: u64) -> Result<Value> {
 fn moved_limit(rank: &Rank, world: u64) -> Option<u64> {
     let args = rank.args();
     let is_default = args.get("ddp_bucket_size").is_none() && args.get("ddp_num_buckets").is_none();
-    let context = args.get("context_parallel_size").as_u64().unwrap_or(1);
+    let context = context_size(args);
     let limit = |ranks: u64| ranks.saturating_mul(context).saturating_mul(1_000_000).max(40_000_000);
     let old = args.get("data_parallel_size").as_u64().map(limit);
     Some(limit(world))
@@ -187,11 +206,63 @@ fn moved_limit(rank: &Rank, world: u64) -> Option<u64> {
 /// One optimizer of a chain. Its buckets move only if parameters leave gaps, and the bucket size has changed.
 fn keep_chained(link: &Value, rank: &Rank, world: u64) -> Result<Value> {
     let has_gaps = rank.params.iter().any(|param| !param.stored.count().is_multiple_of(buckets::ALIGNMENT));
-    if link.is_none() || is_set(link, "buckets_coalesced") && (moved_limit(rank, world).is_none() || !has_gaps) {
+    let stays = is_set(link, "buckets_coalesced") && (moved_limit(rank, world).is_none() || !has_gaps);
+    if link.is_none() || is_padded_on_load(link) || stays {
         return Ok(link.clone());
     }
     Err(Error::unsupported("the buffers of chained optimizers cannot be laid out for this size")
         .hint("have Megatron save the checkpoint as torch_dist, which loads at any data-parallel size"))
+}
+
+/// Megatron-Core 0.5 and 0.6 record each bucket's own length, and pad it again as they load it.
+fn is_padded_on_load(saved: &Value) -> bool {
+    !saved.get("per_bucket_numel_unpadded").is_none()
+}
+
+/// Each buffer of a rank-0 file, under its index and its dtype.
+fn map_buffers(saved: &Value, mut change: impl FnMut(&Value) -> Result<Value>) -> Result<Value> {
+    let mut entries = saved.as_entries().unwrap_or_default().to_vec();
+    for (_, by_dtype) in entries.iter_mut().filter(|(index, _)| index.as_u64().is_some()) {
+        let changed =
+            by_dtype.as_entries().unwrap_or_default().iter().map(|(key, old)| Ok((key.clone(), change(old)?)));
+        *by_dtype = Value::Dict(changed.collect::<Result<_>>()?);
+    }
+    Ok(Value::Dict(entries.into()))
+}
+
+fn is_list_of_buckets(saved: &Value) -> bool {
+    let indexed = saved.as_entries().unwrap_or_default().iter().filter(|(index, _)| index.as_u64().is_some());
+    let mut buffers = indexed.flat_map(|(_, by_dtype)| by_dtype.as_entries().unwrap_or_default());
+    buffers.any(|(_, buffer)| buffer.get(MASTER).as_items().is_some())
+}
+
+/// A rank-0 file of Megatron-Core 0.4, whose loader wants each bucket padded for its own ranks.
+fn repadded(saved: &Value, params: &[Param], rank: &Rank, world: u64) -> Result<Value> {
+    let held: Vec<&Param> = params.iter().filter(|param| param.slots.contains_key(MASTER)).collect();
+    let mut members = flat::members(&held, &flat::buffers_in(saved)?, rank.args())?.into_iter();
+    let ranks = world * context_size(rank.args());
+    let lengths = |buffer: &Value| -> Vec<u64> {
+        buffer.get(MASTER).items().iter().filter_map(Value::as_tensor).map(Tensor::count).collect()
+    };
+    let new = map_buffers(saved, |old| {
+        let counts: Vec<u64> = members.next().unwrap_or_default().iter().map(|&at| held[at].stored.count()).collect();
+        let used = buckets::within_padded(&counts, &lengths(old))
+            .ok_or_else(|| Error::unsupported("the optimizer's buckets are not in a known layout"))?;
+        let pad = |(bucket, &used): (&Value, &u64)| {
+            let kept = bucket.require("a bucket", "a tensor", Value::as_tensor)?.window(0, &[used])?;
+            let padding = Tensor::zeros(kept.dtype(), &[used.next_multiple_of(ranks) - used])?;
+            Ok(Tensor::concat(0, &[kept, padding])?.into())
+        };
+        let slots = old.named().map(|(slot, all)| {
+            Ok((slot.into(), Value::List(all.items().iter().zip(&used.buckets).map(pad).collect::<Result<_>>()?)))
+        });
+        Ok(Value::Dict(slots.collect::<Result<_>>()?))
+    })?;
+    let sizes = map_buffers(&new, |buffer| Ok(Value::List(lengths(buffer).into_iter().map(Value::from).collect())))?;
+    let indexed = sizes.as_entries().unwrap_or_default().iter().filter(|(index, _)| index.as_u64().is_some());
+    let sizes = Value::List(indexed.map(|(_, by_dtype)| by_dtype.clone()).collect());
+    let recorded = ["per_bucket_numel", "bucket_sizes"].into_iter().filter(|key| !saved.get(key).is_none());
+    Ok(recorded.fold(new, |new, key| new.with(key, sizes.clone())))
 }
 
 /// `saved`, a rank-0 file, with each buffer laid out for `world` ranks.
@@ -199,7 +270,7 @@ fn regathered(saved: &Value, params: &[Param], rank: &Rank, world: u64) -> Resul
     let held: Vec<&Param> = params.iter().filter(|param| param.slots.contains_key(MASTER)).collect();
     let buffers = flat::buffers_in(saved)?;
     let mut each = buffers.iter().zip(flat::members(&held, &buffers, rank.args())?);
-    let mut relay = |old: &Value| {
+    map_buffers(saved, |old| {
         let Some((buffer, members)) = each.next() else { return Ok(old.clone()) };
         let held: Vec<&Param> = members.into_iter().map(|index| held[index]).collect();
         let counts: Vec<u64> = held.iter().map(|param| param.stored.count()).collect();
@@ -207,25 +278,21 @@ fn regathered(saved: &Value, params: &[Param], rank: &Rank, world: u64) -> Resul
         match (&buffer.kind, moved_limit(rank, world).filter(|_| held[0].chunk == 0 && has_gaps)) {
             (Kind::Packed, _) => lay_out(&held, &buckets::packed(&counts, world)),
             (Kind::Dealt, _) => lay_out(&held, &buckets::dealt(&counts, world)),
-            _ if !is_set(saved, "buckets_coalesced") => Err(Error::unsupported(
-                "the padded buckets of Megatron-Core 0.5 and 0.6 cannot be written",
-            )
-            .hint("have a later Megatron load the checkpoint with --ckpt-convert-update-legacy-dist-opt-format")),
             (_, None) => Ok(old.clone()),
+            // Only the latest releases count context-parallel ranks for it.
+            _ if context_size(rank.args()) > 1 => {
+                Err(Error::unsupported("the default bucket size for this many ranks depends on Megatron's release")
+                    .hint("have Megatron save the checkpoint as torch_dist, which loads at any data-parallel size"))
+            }
             (_, Some(limit)) => {
-                let is_shared = !is_set(rank.args(), "untie_embeddings_and_output_weights")
+                let is_tied = !is_set(rank.args(), "untie_embeddings_and_output_weights");
+                let is_shared = (is_tied || rank.args().get("mtp_num_layers").as_u64() > Some(0))
                     && rank.args().get("pipeline_model_parallel_size").as_u64() > Some(1);
-                let placed = buckets::bucketed(&flat::items(&held, is_shared), buckets::ALIGNMENT, |_| limit);
+                let placed = buckets::bucketed(&flat::items(&held, is_shared, is_tied), buckets::ALIGNMENT, |_| limit);
                 Ok(lay_out(&held, &placed)?.with("numel_unpadded", placed.len().into()))
             }
         }
-    };
-    let mut entries = saved.as_entries().unwrap_or_default().to_vec();
-    for (_, by_dtype) in entries.iter_mut().filter(|(index, _)| index.as_u64().is_some()) {
-        let relaid = by_dtype.as_entries().unwrap_or_default().iter().map(|(key, old)| Ok((key.clone(), relay(old)?)));
-        *by_dtype = Value::Dict(relaid.collect::<Result<_>>()?);
-    }
-    Ok(Value::Dict(entries.into()))
+    })
 }
 
 fn with_state(object: &Object, state: Value) -> Value {

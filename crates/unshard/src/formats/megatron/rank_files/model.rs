@@ -105,11 +105,20 @@ impl Param {
     }
 }
 
+/// Megatron takes a file without a version for the first. A program that uses the library saves none either, and
+/// shows in its names and in the lack of arguments.
+pub fn version(rank: &Rank) -> Result<f64> {
+    let is_early = rank.params.iter().any(|param| param.name.contains(".attention.query_key_value."));
+    let unstated = if rank.args().is_none() && !is_early { 3.0 } else { 0.0 };
+    Ok(crate::formats::scalar(rank.saved.get("checkpoint_version"))?.unwrap_or(unstated))
+}
+
 /// Undoes two older arrangements: the QKV rows before checkpoint version 2, and the first grouped experts, which
 /// are one matrix for all of a rank's.
 pub fn as_in_one_model(params: Vec<Param>, rank: &Rank, tensor_ranks: u64, expert_ranks: u64) -> Result<Vec<Param>> {
-    let version = crate::formats::scalar(rank.saved.get("checkpoint_version"))?;
-    let version = version.unwrap_or(if rank.args().is_none() { 3.0 } else { 0.0 });
+    let version = version(rank)?;
+    // Without a head count the rows stay as they are: all queries, all keys, all values.
+    let keeps_rows = version == 0.0 && rank.args().is_none() && tensor_ranks == 1;
     let mut arranged = Vec::with_capacity(params.len());
     for param in &params {
         let grouped = param.name.rsplit_once(".experts.weight").filter(|(_, which)| matches!(*which, "1" | "2"));
@@ -130,7 +139,11 @@ pub fn as_in_one_model(params: Vec<Param>, rank: &Rank, tensor_ranks: u64, exper
                 let name = format!("{block}.experts{EXPERTS}{}.linear_fc{which}.weight", rank.expert * local + expert);
                 arranged.push(param.viewed(name, |all| all.window(expert * hidden * inner, &shape)?.transpose(0, 1))?);
             }
-        } else if version < 2.0 && param.name.contains(".query_key_value.") {
+        } else if param.name.contains(".experts.linear_") && (tensor_ranks, expert_ranks) != (1, 1) {
+            let what = "one tensor for several experts, split over the ranks in a way that is not known";
+            let stored = Tensor::opaque(param.stored.dtype(), param.stored.shape(), what)?;
+            arranged.push(Param::new(param.name.clone(), stored, param.chunk));
+        } else if version < 2.0 && !keeps_rows && param.name.contains(".query_key_value.") {
             let heads =
                 rank.args().get("num_attention_heads").require("num_attention_heads", "a count", Value::as_u64)?;
             let heads = (heads / tensor_ranks).clamp(1, u32::MAX.into());
