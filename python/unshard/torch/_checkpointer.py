@@ -20,12 +20,13 @@ from .._errors import Error, MismatchError, inert, listing
 from .._operations import latest
 from .._tensor import Source
 from . import _metrics, _relay
+from ._collector import without_collection
 from ._load import Device, load
 from ._model import Optimizers, entries
 from ._part import Part
 from ._peers import Peers, attempt, error_of, value_of
 from ._pending import Location, PendingSave, location, logger
-from ._snapshot import Snapshot, without_collection
+from ._snapshot import Snapshot
 from ._transfer import Transfer
 
 # How long a network file system gets to show one rank's new file to another.

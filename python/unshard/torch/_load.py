@@ -15,6 +15,7 @@ from .._checkpoint import Checkpoint, Path, open
 from .._errors import MismatchError, inert, listing
 from .._tensor import Tensor
 from . import _meta, _metrics, _names, _published
+from ._collector import without_collection
 from ._model import Entry, Optimizers, entries, modules, unwrap_optimizers, without_wrappers
 from ._optimizer import OptimizerLoad
 from ._revive import revive
@@ -53,6 +54,7 @@ def load_into(
 
 
 @torch.no_grad()
+@without_collection()
 def load(
     model: nn.Module, checkpoint: Checkpoint, transfer: Transfer, optimizer: Optimizers, strict: bool, device: Device
 ) -> Loaded:
@@ -70,7 +72,7 @@ def load(
         lines = listing((mismatches if strict else []) + problems, "\n  ", 24)
         raise MismatchError(f"{checkpoint.path} does not fit, so nothing was loaded:\n  {lines}", hint=hint)
     for note in mismatches + notes:
-        warnings.warn(inert(note), stacklevel=4)
+        warnings.warn(inert(note), stacklevel=5)
 
     plan.prepare(_meta.default_device(model) if device is None else torch.device(device))
     plan.request(transfer)

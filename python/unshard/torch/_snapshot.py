@@ -1,9 +1,7 @@
 """Host memory that holds a rank's part from the moment of a save until it is on disk."""
 
-import contextlib
 import ctypes
-import gc
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 import numpy
@@ -14,18 +12,28 @@ from ._transfer import await_copies
 
 # In chunks, as pinned memory comes in powers of two and one buffer could waste almost half.
 CHUNK_BYTES = 64 << 20
+# A chunk and the place in it, and a CPU tensor with the first and the number of its bytes. Holding the two tensors
+# keeps their memory alive for a thread that outlasts an interrupted save.
+Move = tuple[torch.Tensor, int, torch.Tensor, int, int]
 
 
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """A save's many short-lived objects can set off a full garbage collection, which takes longer than the copy."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _move_all(moves: list[Move]) -> None:
+    """With the C library's copy, which is quicker than torch's and needs no views, on as many threads as torch has."""
+    remaining = iter(moves)
+
+    def drain() -> None:
+        for chunk, at, tensor, first, count in remaining:
+            ctypes.memmove(chunk.data_ptr() + at, tensor.data_ptr() + first, count)
+
+    helpers = min(torch.get_num_threads() - 1, sum(move[-1] for move in moves) // CHUNK_BYTES)
+    threads = [threading.Thread(target=drain) for _ in range(helpers)]
     try:
-        yield
+        for thread in threads:
+            thread.start()
     finally:
-        if was_enabled:
-            gc.enable()
+        drain()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
 
 
 class Snapshot:
@@ -36,20 +44,22 @@ class Snapshot:
     def take(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Copies the tensors' bytes end to end, and returns the chunks that hold them."""
         self._reserve(sum(tensor.nbytes for tensor in tensors), any(not tensor.is_cpu for tensor in tensors))
-        offset, is_serial = 0, torch.get_num_threads() == 1
+        moves: list[Move] = []
+        offset = 0
         for tensor in tensors:
-            if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+            is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+            if not is_plain:
                 tensor = tensor.resolve_conj().resolve_neg().contiguous()
             done, size = 0, tensor.nbytes
             while done < size:
                 index, at = divmod(offset, CHUNK_BYTES)
                 count = min(size - done, CHUNK_BYTES - at)
-                if tensor.is_cpu and is_serial:
-                    # On one thread the C library's copy is quicker than torch's, and needs no views.
-                    ctypes.memmove(self._chunks[index].data_ptr() + at, tensor.data_ptr() + done, count)
+                if tensor.is_cpu and is_plain:
+                    moves.append((self._chunks[index], at, tensor, done, count))
                 else:
                     self._chunks[index][at : at + count].copy_(as_bytes(tensor)[done : done + count], non_blocking=True)
                 done, offset = done + count, offset + count
+        _move_all(moves)
         await_copies(tensors)
         return [chunk.numpy() for chunk in self._chunks]
 
