@@ -76,6 +76,23 @@ def test_work_on_another_source_is_not_mixed_in(source, out):
     assert_equals_one_process(source, out)
 
 
+@pytest.mark.parametrize("target", ["zero", "dcp", "unshard"])
+def test_work_that_gave_the_same_names_to_other_bytes_is_not_mixed_in(target, tmp_path, out):
+    model = torch.nn.Sequential(*(torch.nn.Linear(100, 100, bias=False) for _ in range(2)))
+    optimizer = torch.optim.AdamW([{"params": [layer.weight]} for layer in model])
+    model(torch.ones(100)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "in.pt")
+    args = [tmp_path / "in.pt", out, "--to", target, "--trained", tmp_path / "names"]
+    args += ["--stage=2", "--world=2"] if target == "zero" else []
+    (tmp_path / "names").write_text("1.weight\n\n0.weight")
+    as_rank(0, 2, *args)
+    (tmp_path / "names").write_text("0.weight\n\n1.weight")
+    assert not as_rank(1, 2, *args)["committed"]
+    assert as_rank(0, 2, *args)["committed"]
+    assert_equals_one_process(*args)
+
+
 @pytest.mark.parametrize("offset", [100_000, 2_400_000, 3_000_000, 4_000_000])
 def test_damage_is_found_though_no_rank_reads_a_whole_entry(offset, source, out):
     flip_bit(source, offset)

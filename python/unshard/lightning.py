@@ -85,7 +85,7 @@ class CheckpointCallback(pl.Callback):
         if self._loop and self._loop.moment and self._loop.moment.step != self._saved_step:
             self._save(trainer, self._loop.moment)
 
-    def _save(self, trainer: Any, moment: Moment, alone: bool = False) -> None:
+    def _save(self, trainer: Any, moment: Moment, alone: bool = False, repeat: int | None = None) -> None:
         assert self._saver
         module, precision, data = trainer.lightning_module, trainer.precision_plugin, trainer.datamodule
         own = {type(data).__qualname__: state} if data is not None and (state := data.state_dict()) else {}
@@ -109,7 +109,7 @@ class CheckpointCallback(pl.Callback):
         # The module's own are saved anyway. What a hook put there, such as averaged weights, is kept beside them.
         extra["state_dict"] = {k: v for k, v in extra.get("state_dict", {}).items() if v is not weights.get(k)}
         own |= {"random": moment.random, "epoch_random": moment.epoch_random}
-        self._saver._save(moment.step, module, trainer.optimizers, extra, own, moment.metrics, alone)
+        self._saver._save(moment.step, module, trainer.optimizers, extra, own, moment.metrics, alone, repeat)
         self._saved_step = moment.step
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -150,8 +150,7 @@ class CheckpointCallback(pl.Callback):
         if step != self._saved_step:
             # Ranks that failed on either side of a validation or an epoch's end must not add up to one save.
             usual = PHASES.index("batch" if self._every else "ended")
-            self._saver._repeats[step, False] = abs(PHASES.index(moment.phase) - usual)
-            self._save(trainer, moment)
+            self._save(trainer, moment, repeat=abs(PHASES.index(moment.phase) - usual))
         self._saver.wait()
         # Staggered, so that of many ranks that fail together the first to begin a whole save spares the rest.
         deadline = time.monotonic() + GRACE_SECONDS * (1 + trainer.global_rank / trainer.world_size)

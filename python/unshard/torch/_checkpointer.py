@@ -128,7 +128,9 @@ class Checkpointer:
         per_rank: Any,
         metrics: _metrics.States,
         alone: bool,
+        repeat: int | None = None,
     ) -> PendingSave:
+        """Ranks' parts add up to one save if their `repeat` is equal. By default it counts the step's saves."""
         self._check_open()
         if not hasattr(step, "__index__") or not 0 <= step < 2**63:
             raise Error(f"`step` must be an integer from 0 to 2**63 - 1, not {step!r:.60}")
@@ -138,6 +140,8 @@ class Checkpointer:
         # An emergency save must not be held up by a write that waits for the dead, nor stopped by one that failed.
         if not alone:
             self.wait()
+        if repeat is not None:
+            self._repeats[step, alone] = repeat
         name = self._next_name(step, alone)
         own = {"per_rank": per_rank, "metrics": metrics}
         manifest, tensors = Part(rank, self._peers.world, alone).build(name, step, model, optimizer, extra, own)

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -12,9 +12,16 @@ from ._transfer import await_copies
 
 # In chunks, as pinned memory comes in powers of two and one buffer could waste almost half.
 CHUNK_BYTES = 64 << 20
-# A chunk and the place in it, and a CPU tensor with the first and the number of its bytes. Holding the two tensors
-# keeps their memory alive for a thread that outlasts an interrupted save.
-Move = tuple[torch.Tensor, int, torch.Tensor, int, int]
+
+
+class Move(NamedTuple):
+    """Bytes of a CPU tensor. Holding the tensors keeps their memory for a thread that outlasts an interrupted save."""
+
+    chunk: torch.Tensor
+    at: int
+    tensor: torch.Tensor
+    first: int
+    size: int
 
 
 def _move_all(moves: list[Move]) -> None:
@@ -22,10 +29,10 @@ def _move_all(moves: list[Move]) -> None:
     remaining = iter(moves)
 
     def drain() -> None:
-        for chunk, at, tensor, first, count in remaining:
-            ctypes.memmove(chunk.data_ptr() + at, tensor.data_ptr() + first, count)
+        for chunk, at, tensor, first, size in remaining:
+            ctypes.memmove(chunk.data_ptr() + at, tensor.data_ptr() + first, size)
 
-    helpers = min(torch.get_num_threads() - 1, sum(move[-1] for move in moves) // CHUNK_BYTES)
+    helpers = min(torch.get_num_threads() - 1, sum(move.size for move in moves) // CHUNK_BYTES)
     threads = [threading.Thread(target=drain) for _ in range(helpers)]
     try:
         for thread in threads:
@@ -55,7 +62,7 @@ class Snapshot:
                 index, at = divmod(offset, CHUNK_BYTES)
                 count = min(size - done, CHUNK_BYTES - at)
                 if tensor.is_cpu and is_plain:
-                    moves.append((self._chunks[index], at, tensor, done, count))
+                    moves.append(Move(self._chunks[index], at, tensor, done, count))
                 else:
                     self._chunks[index][at : at + count].copy_(as_bytes(tensor)[done : done + count], non_blocking=True)
                 done, offset = done + count, offset + count

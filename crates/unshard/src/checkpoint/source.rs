@@ -72,8 +72,9 @@ pub enum Source {
     /// Another tensor, in row-major order. ZeRO cuts through rows, and this is how such a cut stays one piece.
     Flat(Tensor),
     Striped(Arc<Stripes>),
-    /// A tensor, in row-major order, whose place is not known before a small header has been read.
-    Deferred(Arc<Lazy<Source>>),
+    /// A tensor, in row-major order, whose place is not known before a small header has been read, and a digest of
+    /// what tells it from the checkpoint's other tensors.
+    Deferred(Arc<Lazy<Source>>, u64),
 }
 
 /// An even split: `share` elements from each rank in turn, found `offset` into that rank's array. The list of
@@ -116,7 +117,7 @@ impl Source {
             Self::Stored(entry, _) => Arc::as_ptr(entry).addr(),
             Self::Flat(tensor) => tensor.address(),
             Self::Striped(stripes) => Arc::as_ptr(stripes).addr(),
-            Self::Deferred(lazy) => Arc::as_ptr(lazy).addr(),
+            Self::Deferred(lazy, _) => Arc::as_ptr(lazy).addr(),
         }
     }
 
@@ -125,7 +126,7 @@ impl Source {
         Ok(match self {
             Self::Stored(..) => Run { start: 0, len: u64::MAX, source: self, offset: 0, stride: 1 },
             Self::Flat(tensor) => tensor.run_at(index)?,
-            Self::Deferred(lazy) => lazy.get()?.run_at(index)?,
+            Self::Deferred(lazy, _) => lazy.get()?.run_at(index)?,
             Self::Striped(stripes) => {
                 let rank = index / stripes.share;
                 let span = &stripes.ranks[rank as usize];

@@ -95,8 +95,9 @@ impl Tensor {
         Self::view(Entry::unchecked(name, bytes), dtype.into(), 0, shape, &row_major_strides(shape))
     }
 
-    /// A tensor that `find` locates when its values are first needed.
+    /// A tensor that `find` locates when its values are first needed. `label` tells it from the checkpoint's others.
     pub fn deferred(
+        label: u64,
         dtype: Dtype,
         shape: &[u64],
         find: impl Fn() -> Result<Self> + Send + Sync + 'static,
@@ -110,7 +111,7 @@ impl Tensor {
             found => Err(Error::damaged("the stored tensor is not what the index says")
                 .compare(format_args!("a {dtype} tensor of shape {expected:?}"), Value::Tensor(found))),
         });
-        Ok(Self::row_major(dtype, shape, Source::Deferred(Arc::new(source)), 0))
+        Ok(Self::row_major(dtype, shape, Source::Deferred(Arc::new(source), label), 0))
     }
 
     /// A tensor that can be listed but not read. `what` completes "it is ...".

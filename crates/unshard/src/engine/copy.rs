@@ -71,15 +71,15 @@ pub fn write(
     budget: Budget,
     report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
-    write_recorded(layout, destination, budget, &|_| Ok(()), report)
+    write_recorded(layout, destination, budget, None, report)
 }
 
-/// As [`write`], and has what is written recorded every few seconds.
+/// As [`write`], and with `record` has what is written recorded every few seconds.
 pub fn write_recorded(
     layout: &[FileLayout],
     destination: &dyn Destination,
     budget: Budget,
-    record: Record,
+    record: Option<Record>,
     report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
     let (mut files, mut jobs) = (Vec::new(), 0);
@@ -90,7 +90,7 @@ pub fn write_recorded(
         files.push(OutputFile { layout, first_job: jobs, unwritten_blocks: blocks.into(), sink, crcs, crc_added });
         jobs += blocks;
     }
-    let (workers, ledger, recorder) = (Workers::default(), Ledger::default(), Recorder::new(record));
+    let (workers, ledger, recorder) = (Workers::default(), Ledger::default(), record.map(Recorder::new));
     workers.total.store(layout.iter().map(FileLayout::len).sum(), Ordering::Relaxed);
 
     let prepare = || Ok(Buffers { block: page_aligned(budget.block)?, window: Vec::new() });
@@ -109,7 +109,7 @@ pub fn write_recorded(
             lock(&file.sink).take();
             sink.finish()?;
         }
-        recorder.add(Block { file: index, range, crcs }, &ledger)
+        recorder.as_ref().map_or(Ok(()), |recorder| recorder.add(Block { file: index, range, crcs }, &ledger))
     })?;
     read_gaps(&ledger, &workers, budget, report)
 }

@@ -93,7 +93,7 @@ pub fn transfers<'a>(
             let axis = |dim: usize| Axis { count: common.size[dim], from: piece.strides[dim], to: strides[dim] };
             let mut axes: SmallVec<[Axis; 4]> = (0..strides.len()).map(axis).filter(|axis| axis.count > 1).collect();
             let (mut source, mut from) = (&piece.source, piece.offset_of(&common.start));
-            if let Source::Deferred(lazy) = source {
+            if let Source::Deferred(lazy, _) = source {
                 source = lazy.get()?;
             }
             if let Source::Flat(inner) = source

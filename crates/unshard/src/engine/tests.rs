@@ -109,7 +109,7 @@ impl Cutter {
             }
             5 => {
                 let inner = self.any(shape, value, depth - 1);
-                Tensor::deferred(Dtype::F32, shape, move || Ok(inner.clone())).unwrap()
+                Tensor::deferred(0, Dtype::F32, shape, move || Ok(inner.clone())).unwrap()
             }
             _ => self.view(shape, value),
         }

@@ -57,7 +57,7 @@ impl Order<'_> {
         let job = LazyLock::new(|| shared_job::fingerprint(self));
         let record =
             |batch: &Batch| commit.record(&job, batch.files().map(|index| &*self.layout[index].name).collect(), batch);
-        let delivery = self.write_to(&commit, budget, &record, report)?;
+        let delivery = self.write_to(&commit, budget, Some(&record), report)?;
         commit.finish(&self.names()).map(|()| delivery)
     }
 
@@ -87,7 +87,7 @@ impl Order<'_> {
             return Ok(Delivery { warnings, ..Delivery::default() });
         }
         upload.remove(&left_by_a_dead_run)?;
-        let delivery = self.write_to(&upload, budget, &|_| Ok(()), report)?;
+        let delivery = self.write_to(&upload, budget, None, report)?;
         upload.finish().map(|()| Delivery { warnings: [warnings, delivery.warnings].concat(), ..delivery })
     }
 
@@ -103,7 +103,7 @@ impl Order<'_> {
         &self,
         destination: &dyn Destination,
         budget: Budget,
-        record: Record,
+        record: Option<Record>,
         report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Delivery> {
         let watch = NanWatch::new(self.layout, destination);

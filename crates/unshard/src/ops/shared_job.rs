@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use super::deliver::{Delivery, Order};
 use super::options::ConvertOptions;
 use super::trust::NanWatch;
-use crate::checkpoint::Part;
+use crate::checkpoint::{Part, Provenance};
 use crate::engine::share::Job;
 use crate::engine::{Budget, Progress};
 use crate::storage::commit::Target;
@@ -33,7 +33,9 @@ fn rank_and_world() -> Result<(u64, u64)> {
 pub fn fingerprint(order: &Order) -> String {
     let mut hasher = DefaultHasher::new();
     let ConvertOptions { read, weights, include, exclude, rename, .. } = order.options;
+    // Without checksums, two files' entries can have the same provenance, so what chooses among files counts too.
     (env!("CARGO_PKG_VERSION"), &read.key, format!("{weights:?}"), include, exclude, rename).hash(&mut hasher);
+    let mut provenance = Provenance::default();
     order.sources.iter().for_each(|source| source.identity().hash(&mut hasher));
     for file in order.layout {
         (&file.name, file.len()).hash(&mut hasher);
@@ -41,14 +43,12 @@ pub fn fingerprint(order: &Order) -> String {
             (place, std::mem::discriminant(part)).hash(&mut hasher);
             match part {
                 Part::Bytes(bytes) => bytes.hash(&mut hasher),
-                Part::Tensor(name, tensor) => {
-                    (name, tensor.dtype(), tensor.cast_from(), tensor.shape()).hash(&mut hasher)
-                }
+                Part::Tensor(name, tensor) => (name, provenance.of(tensor)).hash(&mut hasher),
                 _ => {}
             }
         }
     }
-    shared::digest(hasher.finish())
+    format!("{:016x}", hasher.finish())
 }
 
 pub fn write(

@@ -175,8 +175,7 @@ impl Commit {
     }
 
     fn staged(&self, name: &str) -> PathBuf {
-        let output = self.staging.new_output();
-        if self.target.kind == Kind::Folder { output.join(name) } else { output }
+        self.target.kind.locate(&self.staging.new_output(), name)
     }
 
     /// Publishes the output. The last of `names` is the one that makes it recognisable.

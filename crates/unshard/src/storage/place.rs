@@ -25,6 +25,13 @@ pub enum Kind {
     Folder,
 }
 
+impl Kind {
+    /// Where the file `name` is in the output at `root`.
+    pub(super) fn locate(self, root: &Path, name: &str) -> PathBuf {
+        if self == Self::Folder { root.join(name) } else { root.to_owned() }
+    }
+}
+
 impl Place {
     pub fn new(path: &Path) -> Result<Self> {
         let address = path.to_string_lossy();

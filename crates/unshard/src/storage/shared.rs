@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::staging::Staging;
+use super::staging::{Staging, discard, of_dead_runs, open_lock};
 use super::{Destination, Kind, LocalSink, Sink, disk, journal, sync_folder};
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ pub const PREFIX: &str = ".unshard-job-";
 /// An extended attribute on the output, which tells a process that starts late that its job is done.
 const RECEIPT: &str = "user.unshard.job";
 
-pub fn digest(value: impl Hash) -> String {
+fn digest(value: impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     format!("{:016x}", hasher.finish())
@@ -35,28 +35,12 @@ fn prefix_for(destination: &Path) -> String {
     format!("{PREFIX}{}-", digest(destination.file_name()))
 }
 
-fn open_lock(path: &Path) -> io::Result<File> {
-    disk::change(path, |path| File::options().read(true).write(true).create(true).truncate(false).open(path))
-}
-
-/// The records go first: a kill meanwhile must not leave them without the files that they are about.
-fn remove(folder: &Path) {
-    let _ = journal::clear(folder).and_then(|()| disk::change(folder, fs::remove_dir_all));
-}
-
 /// Clears the work that dead runs left for `destination`, but for that of the job `kept`.
 pub fn sweep(destination: &Path, kept: Option<&str>) {
     let prefix = prefix_for(destination);
-    for entry in destination.parent().and_then(|parent| parent.read_dir().ok()).into_iter().flatten().flatten() {
-        let is_stale =
-            entry.file_name().to_str().and_then(|name| name.strip_prefix(&prefix)).is_some_and(|job| Some(job) != kept);
-        if is_stale
-            && entry.file_type().is_ok_and(|kind| kind.is_dir())
-            && let Ok(lock) = open_lock(&entry.path().join("lock"))
-            && lock.try_lock().is_ok()
-        {
-            remove(&entry.path());
-        }
+    let is_stale = |name: &str| name.strip_prefix(&prefix).is_some_and(|job| Some(job) != kept);
+    for (folder, _lock) in destination.parent().into_iter().flat_map(|parent| of_dead_runs(parent, is_stale)) {
+        discard(&folder);
     }
 }
 
@@ -82,7 +66,7 @@ impl<'a> SharedStaging<'a> {
         self.folder.join("new")
     }
 
-    /// Makes the folder if need be, from that of a killed lone run of this job if there is one, and keeps sweeps away from it until the result is dropped.
+    /// Makes the folder, or takes over a killed lone run's, and keeps sweeps away until the result is dropped.
     pub fn join(&self) -> Result<File> {
         let join = || {
             Staging::hand_over(self.job, &self.folder);
@@ -132,9 +116,8 @@ impl<'a> SharedStaging<'a> {
 
     /// Changes with the job, and with any change to the files of the output at `root`.
     fn receipt(&self, root: &Path) -> String {
-        let path = |name| if self.kind == Kind::Folder { root.join(name) } else { root.to_owned() };
-        let state = |name| path(name).metadata().ok().map(|metadata| (metadata.len(), metadata.modified().ok()));
-        digest((self.job, self.names.iter().map(state).collect::<Vec<_>>()))
+        let found = self.names.iter().map(|name| self.kind.locate(root, name).metadata().ok());
+        digest((self.job, Vec::from_iter(found.map(|file| file.map(|file| (file.len(), file.modified().ok()))))))
     }
 
     /// Marks the finished output as this job's, where the file system has extended attributes.
@@ -163,7 +146,7 @@ impl<'a> SharedStaging<'a> {
     }
 
     pub fn remove(&self) {
-        remove(&self.folder);
+        discard(&self.folder);
     }
 }
 

@@ -35,7 +35,7 @@ impl Staging {
         for _ in 0..100 {
             let folder = parent.join(format!("{PREFIX}{:016x}", RandomState::new().hash_one(std::process::id())));
             disk::change(&folder, fs::create_dir)?;
-            match open_lock(&folder) {
+            match open_lock(&folder.join("lock")) {
                 // Where the file system has no locks, sweeps cannot take one either, and leave the folder alone.
                 Ok(lock) if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && folder.exists() => {
                     return Ok(Self { folder, _lock: lock });
@@ -52,12 +52,12 @@ impl Staging {
 
     /// Clears what dead runs left in `parent`. One that cannot be cleared is no reason to stop.
     pub fn sweep(parent: &Path) {
-        of_dead_runs(parent).for_each(|(folder, lock)| drop(Self { folder, _lock: lock }));
+        of_dead_runs(parent, is_staging_name).for_each(|(folder, lock)| drop(Self { folder, _lock: lock }));
     }
 
     /// Gives the name `heir` to the folder beside it that a dead run of `job` left. Without one, the job starts anew.
     pub fn hand_over(job: &str, heir: &Path) {
-        let mut dead = heir.parent().into_iter().flat_map(of_dead_runs);
+        let mut dead = heir.parent().into_iter().flat_map(|parent| of_dead_runs(parent, is_staging_name));
         if let Some((folder, _lock)) = dead.find(|(folder, _)| journal::path(folder, job).exists()) {
             let _ = disk::rename_to_new_name(&folder, heir);
         }
@@ -123,25 +123,30 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // The records go first: a kill meanwhile must not leave them without the files that they are about.
-        if self.undo_half_a_commit().and_then(|()| journal::clear(&self.folder)).is_ok() {
-            let _ = disk::change(&self.folder, fs::remove_dir_all);
+        if self.undo_half_a_commit().is_ok() {
+            discard(&self.folder);
         }
     }
 }
 
-/// The staging folders in `parent` that no run holds, each with its lock.
-fn of_dead_runs(parent: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+/// The records go first: a kill meanwhile must not leave them without the files that they are about.
+pub fn discard(folder: &Path) {
+    let _ = journal::clear(folder).and_then(|()| disk::change(folder, fs::remove_dir_all));
+}
+
+/// The folders in `parent` whose name `is_wanted` and that no run holds, each with its lock.
+pub fn of_dead_runs(parent: &Path, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = (PathBuf, File)> {
     let entries = parent.read_dir().into_iter().flatten().flatten();
-    entries.filter_map(|entry| {
-        let is_ours = entry.file_name().to_str().is_some_and(is_staging_name) && entry.file_type().ok()?.is_dir();
-        let lock = is_ours.then(|| open_lock(&entry.path()))?.ok()?;
+    entries.filter_map(move |entry| {
+        let is_ours = entry.file_name().to_str().is_some_and(&is_wanted) && entry.file_type().ok()?.is_dir();
+        let lock = is_ours.then(|| open_lock(&entry.path().join("lock")))?.ok()?;
         lock.try_lock().is_ok().then(|| (entry.path(), lock))
     })
 }
 
-fn open_lock(folder: &Path) -> io::Result<File> {
-    disk::change(&folder.join("lock"), |path| File::options().write(true).create(true).truncate(false).open(path))
+/// For reading too, which NFS wants for a shared lock.
+pub fn open_lock(path: &Path) -> io::Result<File> {
+    disk::change(path, |path| File::options().read(true).write(true).create(true).truncate(false).open(path))
 }
 
 #[cfg(test)]

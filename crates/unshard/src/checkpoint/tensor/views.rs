@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Piece, Tensor};
-use crate::checkpoint::{Dims, Dtype, Encoding, Entry, Source, Value};
+use crate::checkpoint::{Dims, Dtype, Encoding, Entry, Provenance, Source, Value, digest};
 use crate::storage::Extent;
 use crate::{Error, Result};
 
@@ -41,7 +41,8 @@ impl Tensor {
             return Err(Error::damaged("a scaled tensor is not of its own type").compare(dtype, self.dtype()));
         }
         self.check_readable()?;
-        let mut values = Self::deferred(Dtype::F32, self.shape(), move || {
+        let label = digest((dtype, [self, &factor].map(|tensor| Provenance::default().of(tensor))));
+        let mut values = Self::deferred(label, Dtype::F32, self.shape(), move || {
             let (scale, mut pieces) = (Some(read_factor(&factor)?), codes.pieces().to_vec());
             for piece in &mut pieces {
                 if let Source::Stored(_, encoding) = &mut piece.source {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::metadata::{self, Index, Item, Key};
-use crate::checkpoint::{Dtype, Lazy, Tensor, Value, checked_count};
+use crate::checkpoint::{Dtype, Lazy, Tensor, Value, checked_count, digest};
 use crate::containers::safetensors::{self, Safetensors};
 use crate::containers::torch::TorchFile;
 use crate::error::listing as list_of;
@@ -118,6 +118,7 @@ fn tensor(name: &str, key: &Key, dtype: Dtype, shape: &[u64], files: &[Arc<DataF
             return Err(Error::limit("a chunk is far larger than its item")
                 .compare(format_args!("about {bytes} bytes"), item.len));
         }
+        let label = digest((&name, &chunk.start));
         let find = move || {
             let value = file.value(&name, item, 2 * bytes + (1 << 20)).map_err(|error| error.about(&name))?;
             let fits =
@@ -125,7 +126,7 @@ fn tensor(name: &str, key: &Key, dtype: Dtype, shape: &[u64], files: &[Arc<DataF
             let expected = format!("a {dtype} tensor of shape {size:?}, as the metadata says");
             value.require(&name, &expected, fits).cloned().map_err(|error| error.at(&file.bytes))
         };
-        tiles.push((chunk.start.clone(), Tensor::deferred(dtype, &chunk.size, find)?));
+        tiles.push((chunk.start.clone(), Tensor::deferred(label, dtype, &chunk.size, find)?));
     }
     Tensor::tiled(dtype, shape, tiles).map_err(|error| match error.kind() {
         crate::ErrorKind::Incomplete => {

@@ -63,7 +63,7 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
     });
     let mut checkpoint = join::checkpoint(trained.as_ref().unwrap_or(&params).clone(), &groups, args, 1)?;
     if let Err(error) = trained {
-        withhold(&mut checkpoint, error, args, folder);
+        withhold(&mut checkpoint, error, folder);
     }
     if let Some(optimizer) = checkpoint.optimizer.as_mut().filter(|_| !is_flat) {
         optimizer.naming = Naming::Recorded;
@@ -131,7 +131,7 @@ fn add_named(
         Ok((flat::agrees(&param, common.get("args"))?, param))
     })?;
     match trained.iter().find(|(agrees, _)| !agrees) {
-        Some((_, odd)) => Err(flat::disagreement(odd, SHIFTED)),
+        Some((_, odd)) => Err(flat::disagreement(odd, common.get("args"), SHIFTED)),
         None => Ok(trained.into_iter().map(|(_, param)| param).collect()),
     }
 }

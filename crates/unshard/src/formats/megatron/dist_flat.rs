@@ -218,7 +218,7 @@ impl Model<'_> {
                 }
             }
             if let Some(misfit) = misfit {
-                return Err(misfit.explain());
+                return Err(misfit.explain(self.args));
             }
             next = stage.layers.end;
             stages[rank].push(stage);
@@ -299,7 +299,7 @@ pub fn add(params: &[Param], links: &[Link], args: &Value) -> Result<Vec<Param>>
         };
         let stages = stages.get((rank / width / peers) as usize).map_or(&[][..], Vec::as_slice);
         let filled = model.fill(&model.cut(stages, rank % width, is_own)?, buffers)?;
-        Ok((rank % width, filled.map_err(Misfit::explain)?))
+        Ok((rank % width, filled.map_err(|misfit| misfit.explain(args))?))
     })?;
     let mut trained: HashMap<String, Param> =
         join::whole(shares, model.widths)?.into_iter().map(|param| (param.name.clone(), param)).collect();

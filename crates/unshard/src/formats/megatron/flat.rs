@@ -13,7 +13,6 @@ use crate::{Error, Result, engine};
 
 /// More data-parallel ranks than any run has.
 pub const MOST_RANKS: u64 = 1 << 17;
-const DISAGREES: &str = "its master does not round to the stored weight";
 
 #[derive(Clone)]
 pub enum Kind {
@@ -93,22 +92,24 @@ pub fn agrees(param: &Param, args: &Value) -> Result<bool> {
     Rounded::new(&param.stored, was_fp8(param, args))?.is_from(master)
 }
 
-pub fn partial_masters() -> Error {
+fn partial_masters() -> Error {
     Error::unsupported("the run used --use-precision-aware-optimizer, which keeps only a part of each master")
 }
 
-/// The error for a master that does not round to its weight, unless its dtype or a checksum shows why.
-pub fn disagreement(param: &Param, cause: &str) -> Error {
+/// The error for a master that does not round to its weight, unless its dtype, a checksum or `args` shows why.
+pub fn disagreement(param: &Param, args: &Value, cause: &str) -> Error {
     if param.slots.get(MASTER).and_then(Value::as_tensor).is_some_and(|master| master.dtype() == Dtype::I16) {
         return partial_masters();
     }
     let damage =
         engine::check_checksums(param.slots.get(MASTER).and_then(Value::as_tensor).into_iter().chain([&param.stored]));
-    damage.err().unwrap_or_else(|| Error::damaged(format_args!("{DISAGREES}: {cause}")).about(&param.name))
-}
-
-pub fn is_disagreement(error: &Error) -> bool {
-    error.summary().contains(DISAGREES)
+    match damage {
+        Err(damage) => damage,
+        Ok(()) if is_set(args, "use_precision_aware_optimizer") => partial_masters(),
+        Ok(()) => {
+            Error::damaged(format_args!("its master does not round to the stored weight: {cause}")).about(&param.name)
+        }
+    }
 }
 
 /// The positions in `params` of what each of `buffers` holds. A virtual stage has one buffer for each dtype.
@@ -235,10 +236,11 @@ pub enum Misfit {
 }
 
 impl Misfit {
-    pub fn explain(self) -> Error {
+    pub fn explain(self, args: &Value) -> Error {
         match self {
             Self::Value(param) => disagreement(
                 &param,
+                args,
                 "the optimizer's state is from another step or rank, or in an order that is not known",
             ),
             Self::Other(error) => error,

@@ -154,9 +154,8 @@ fn add_common(checkpoint: &mut Checkpoint, saved: &Value) {
 }
 
 /// The stored weights outlive whatever is wrong with the optimizer's state.
-fn withhold(checkpoint: &mut Checkpoint, error: Error, args: &Value, folder: &Place) {
-    let is_expected = is_set(args, "use_precision_aware_optimizer") && flat::is_disagreement(&error);
-    let error = if is_expected { flat::partial_masters() } else { error }.at(folder);
+fn withhold(checkpoint: &mut Checkpoint, error: Error, folder: &Place) {
+    let error = error.at(folder);
     let stored = "take the weights that the model computed with, with --weights stored";
     let hint = error.advice().filter(|_| error.kind() == ErrorKind::Incomplete);
     let hint = hint.map_or_else(|| stored.to_owned(), |first| format!("{first}; or {stored}"));

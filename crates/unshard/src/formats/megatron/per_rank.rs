@@ -89,7 +89,7 @@ pub fn read(params: &mut [Param], rank: &Rank, folders: &Listing) -> Result<Opti
         }
         groups::assign(param, &groups);
         if !flat::agrees(param, rank.args())? {
-            return Err(flat::disagreement(param, "an optim.pt is from another step or rank"));
+            return Err(flat::disagreement(param, rank.args(), "an optim.pt is from another step or rank"));
         }
     }
     Ok(Some(first))

@@ -195,7 +195,7 @@ pub fn read(folder: &Place, reading: &Reading) -> Result<Checkpoint> {
     let trained = parallel::try_map(&ranks.all, |rank| Ok(rank_optimizer::read(rank, &ranks.folders)?.params));
     let mut checkpoint = trained.and_then(|params| ranks.join(params)).or_else(|error| {
         let mut checkpoint = ranks.join(ranks.all.iter().map(|rank| rank.params.clone()).collect())?;
-        withhold(&mut checkpoint, error, ranks.args(), folder);
+        withhold(&mut checkpoint, error, folder);
         Ok::<_, Error>(checkpoint)
     })?;
     add_common(&mut checkpoint, &ranks.all[0].saved);

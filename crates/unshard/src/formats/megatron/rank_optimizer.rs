@@ -86,7 +86,7 @@ fn add_gathered(params: &mut [Param], chain: &[&Value], saved: &Value, args: &Va
         let is_held =
             |param: &Param| is_trained(param) && kind.is_none_or(|kind| kind == Part::of(&param.name).is_expert());
         let held: Vec<&Param> = params.iter().filter(|param| is_held(param)).collect();
-        let filled = flat::fill(&held, &buffers, args)?.map_err(flat::Misfit::explain)?;
+        let filled = flat::fill(&held, &buffers, args)?.map_err(|misfit| misfit.explain(args))?;
         for (param, filled) in params.iter_mut().filter(|param| is_held(param)).zip(filled) {
             *param = filled;
             groups::assign(param, &all_groups);

@@ -9,7 +9,7 @@ use super::contents::parse_dtype;
 use super::manifest::{self, BLOCK_BYTES, DIGITS, Declaration, Manifest, parse_crc};
 use super::saves::SaveId;
 use super::values::Decoder;
-use crate::checkpoint::{Checkpoint, Dims, Dtype, Entry, Lazy, Tensor, checked_count};
+use crate::checkpoint::{Checkpoint, Dims, Dtype, Entry, Lazy, Tensor, checked_count, digest};
 use crate::error::missing_ranks;
 use crate::formats::{Listing, Reading};
 use crate::storage::{Extent, Place};
@@ -114,7 +114,8 @@ fn locate_pieces(manifest: &Manifest, file: &Extent, crcs: &[u32]) -> Result<Vec
         let own = crcs.split_off(..bytes.len.div_ceil(BLOCK_BYTES) as usize).ok_or_else(too_few)?.to_vec();
         let (name, shape) = (piece.tensor.clone(), Dims::from_slice(&piece.shape));
         // A reader of one rank's share should not pay for an entry for every block of the others'.
-        tiles.push(Tensor::deferred(dtype, &piece.shape, move || in_blocks(&name, &bytes, &own, dtype, &shape))?);
+        let find = move || in_blocks(&name, &bytes, &own, dtype, &shape);
+        tiles.push(Tensor::deferred(digest((&piece.tensor, &piece.start)), dtype, &piece.shape, find)?);
     }
     if offset != file.len {
         return Err(Error::damaged("there are bytes after the last tensor").at(file).compare(offset, file.len));
