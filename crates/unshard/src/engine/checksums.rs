@@ -14,6 +14,22 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// A range, and the CRC of its bytes.
+pub type Checked = (Range<u64>, u32);
+
+/// The CRC of the bytes at `range` of `block`. Those of `known`, which are sorted and disjoint, are not read again.
+pub fn crc_reusing(block: &[u8], range: Range<u64>, known: &[Checked]) -> u32 {
+    let (mut hasher, mut at) = (Hasher::new(), range.start);
+    let later = &known[known.partition_point(|(part, _)| part.start < range.start)..];
+    for (part, crc) in later.iter().take_while(|(part, _)| part.end <= range.end) {
+        hasher.update(&block[at as usize..part.start as usize]);
+        hasher.combine(&Hasher::new_with_initial_len(*crc, part.end - part.start));
+        at = part.end;
+    }
+    hasher.update(&block[at as usize..range.end as usize]);
+    hasher.finalize()
+}
+
 /// The CRCs of disjoint ranges, by their start.
 #[derive(Default)]
 pub struct PartialCrc(pub(super) BTreeMap<u64, (u64, u32)>);
@@ -63,10 +79,12 @@ pub struct Ledger(pub(super) Mutex<HashMap<usize, (Arc<Entry>, PartialCrc)>>);
 impl Ledger {
     /// Notes that `bytes` were read at `offset` of `entry`. Fails if that completes it and the CRC is wrong.
     pub fn record(&self, entry: &Arc<Entry>, offset: u64, bytes: &[u8]) -> Result<()> {
-        if entry.crc.is_none() {
-            return Ok(());
-        }
-        let (range, crc) = (offset..offset + bytes.len() as u64, crc32fast::hash(bytes));
+        if entry.crc.is_some() { self.record_hashed(entry, offset, bytes, crc32fast::hash(bytes)) } else { Ok(()) }
+    }
+
+    /// As [`Self::record`], for an entry that has a checksum, with the `crc` of `bytes`.
+    pub fn record_hashed(&self, entry: &Arc<Entry>, offset: u64, bytes: &[u8], crc: u32) -> Result<()> {
+        let range = offset..offset + bytes.len() as u64;
         let mut entries = lock(&self.0);
         let (_, known) =
             entries.entry(Arc::as_ptr(entry).addr()).or_insert_with(|| (entry.clone(), PartialCrc::default()));

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use memmap2::MmapMut;
 
-use super::checksums::{Ledger, PartialCrc, lock};
+use super::checksums::{Checked, Ledger, PartialCrc, lock};
 use super::gather::{Gatherer, LARGEST_WINDOW};
-use super::record::{Block, Checked, Record, Recorder, crcs_of};
+use super::record::{Block, Record, Recorder, crcs_of};
 use super::workers::{Progress, Workers};
 use crate::checkpoint::{FileLayout, Part};
 use crate::storage::{ALIGNMENT, Destination, Sink};
@@ -101,8 +101,8 @@ pub fn write_recorded(
         let range = start..file.layout.len().min(start + budget.block as u64);
         let len = (range.end - range.start) as usize;
         let sink = file.open(destination)?;
-        fill(file.layout, &range, &mut block[..len], window, budget.window, &ledger)?;
-        let Some(crcs) = file.fill_crcs(&range, &mut block[..len], &files, &workers) else { return Ok(()) };
+        let known = fill(file.layout, &range, &mut block[..len], window, budget.window, &ledger)?;
+        let Some(crcs) = file.fill_crcs(&range, &mut block[..len], &known, &files, &workers) else { return Ok(()) };
         sink.write_at(&block[..len], start)?;
         workers.done.fetch_add(len as u64, Ordering::Relaxed);
         if file.unwritten_blocks.fetch_sub(1, Ordering::AcqRel) == 1 {
@@ -153,7 +153,7 @@ pub(super) fn overlap(inner: &Range<u64>, outer: &Range<u64>) -> (Range<u64>, Ra
     (start - inner.start..end - inner.start, (start - outer.start) as usize..(end - outer.start) as usize)
 }
 
-/// Fills a block with all that is not a checksum.
+/// Fills a block with all that is not a checksum. Returns the CRCs of parts of it that checking the source gave.
 pub(super) fn fill(
     layout: &FileLayout,
     range: &Range<u64>,
@@ -161,7 +161,7 @@ pub(super) fn fill(
     window: &mut Vec<u8>,
     window_len: usize,
     ledger: &Ledger,
-) -> Result<()> {
+) -> Result<Vec<Checked>> {
     let parts = layout.parts_in(range);
     for (place, part) in parts {
         let (wanted, in_block) = overlap(place, range);
@@ -178,7 +178,7 @@ pub(super) fn fill(
             gatherer.add(name, tensor, wanted.start / size..wanted.end / size, in_block.start as u64)?;
         }
     }
-    gatherer.flush()
+    gatherer.finish()
 }
 
 impl OutputFile<'_> {
@@ -197,6 +197,7 @@ impl OutputFile<'_> {
         &self,
         range: &Range<u64>,
         block: &mut [u8],
+        known: &[Checked],
         files: &[Self],
         workers: &Workers,
     ) -> Option<Vec<(usize, Checked)>> {
@@ -210,7 +211,7 @@ impl OutputFile<'_> {
                 earlier.put_crcs(part, 0, overlap(place, range), block, workers)?;
             }
         }
-        let added = crcs_of(self.layout, range, block);
+        let added = crcs_of(self.layout, range, block, known);
         for (index, (part, crc)) in &added {
             lock(&self.crcs)[*index].insert(part.clone(), *crc);
             self.crc_added.notify_all();

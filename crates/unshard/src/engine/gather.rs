@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::checksums::Ledger;
+use super::checksums::{Checked, Ledger};
 use super::convert::Conversion;
 use super::plan::{self, Pattern};
 use crate::checkpoint::{Entry, Tensor};
@@ -17,6 +17,8 @@ pub const LARGEST_WINDOW: usize = 256 << 10;
 const LARGEST_GAP: u64 = 4096;
 /// Bounds the list of pending reads when they are tiny.
 const LONGEST_BATCH: usize = 8192;
+/// Joining two CRCs costs about as much as hashing this many bytes.
+const LEAST_REUSED: usize = 4096;
 
 struct Read<'a> {
     name: &'a str,
@@ -54,11 +56,19 @@ pub struct Gatherer<'a> {
     window_len: u64,
     ledger: &'a Ledger,
     pending: Vec<Read<'a>>,
+    hashed: Vec<Checked>,
 }
 
 impl<'a> Gatherer<'a> {
     pub fn new(block: &'a mut [u8], window: &'a mut Vec<u8>, window_len: usize, ledger: &'a Ledger) -> Self {
-        Self { block, window, window_len: window_len as u64, ledger, pending: Vec::new() }
+        Self { block, window, window_len: window_len as u64, ledger, pending: Vec::new(), hashed: Vec::new() }
+    }
+
+    /// Flushes, and returns in order the CRCs of the parts of the block that are just as they were stored.
+    pub fn finish(mut self) -> Result<Vec<Checked>> {
+        self.flush()?;
+        self.hashed.sort_unstable_by_key(|(place, _)| place.start);
+        Ok(self.hashed)
     }
 
     /// Asks for `elements` of `tensor` at byte `offset` of the block. They are there after the next flush.
@@ -120,7 +130,12 @@ impl<'a> Gatherer<'a> {
         {
             let place = &mut self.block[start as usize..][..len];
             first.extent.input.read_at(place, bytes.start)?;
-            return self.ledger.record(first.entry, bytes.start - first.extent.start, place);
+            if first.entry.crc.is_none() {
+                return Ok(());
+            }
+            let crc = crc32fast::hash(place);
+            self.hashed.extend((len >= LEAST_REUSED).then_some((start..start + len as u64, crc)));
+            return self.ledger.record_hashed(first.entry, bytes.start - first.extent.start, place, crc);
         }
         if self.window.len() < len {
             self.window.resize(len, 0);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::checksums::{Ledger, lock};
+use super::checksums::{Checked, Ledger, crc_reusing, lock};
 use super::copy::overlap;
 use crate::Result;
 use crate::checkpoint::{Entry, FileLayout};
@@ -16,9 +16,6 @@ use crate::checkpoint::{Entry, FileLayout};
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LEAST_BYTES: u64 = 16 << 20;
-
-/// A range, and the CRC of its bytes.
-pub(super) type Checked = (Range<u64>, u32);
 
 /// Work that is done. It is on disk by the time that this is recorded.
 #[derive(Default, Serialize, Deserialize)]
@@ -58,13 +55,15 @@ impl Batch {
     }
 }
 
-/// The CRCs of the parts of `bytes`, which are at `range` of `file`, that its `crc_ranges` cover.
-pub(super) fn crcs_of(file: &FileLayout, range: &Range<u64>, bytes: &[u8]) -> Vec<(usize, Checked)> {
+/// The CRCs of the parts of `bytes`, which are at `range` of `file`, that its `crc_ranges` cover. `known` is
+/// as [`fill`](super::copy::fill) returns it.
+pub(super) fn crcs_of(file: &FileLayout, range: &Range<u64>, bytes: &[u8], known: &[Checked]) -> Vec<(usize, Checked)> {
     let first = file.crc_ranges().partition_point(|covered| covered.end <= range.start);
     let touched = file.crc_ranges().iter().enumerate().skip(first).take_while(|(_, covered)| covered.start < range.end);
     let check = |(index, covered): (usize, &Range<u64>)| {
         let (within, in_block) = overlap(covered, range);
-        (index, (covered.start + within.start..covered.start + within.end, crc32fast::hash(&bytes[in_block])))
+        let crc = crc_reusing(bytes, in_block.start as u64..in_block.end as u64, known);
+        (index, (covered.start + within.start..covered.start + within.end, crc))
     };
     touched.map(check).filter(|(_, (part, _))| !part.is_empty()).collect()
 }

@@ -9,9 +9,9 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use super::checksums::{Ledger, PartialCrc, lock};
+use super::checksums::{Checked, Ledger, PartialCrc, lock};
 use super::copy::{fill, overlap, page_aligned, read_gaps};
-use super::record::{Batch, Block, Checked, Told, crcs_of, name_of};
+use super::record::{Batch, Block, Told, crcs_of, name_of};
 use super::workers::{Progress, Workers};
 use super::{Budget, plan};
 use crate::checkpoint::{Entry, FileLayout, Part};
@@ -146,8 +146,8 @@ impl<'a> Job<'a> {
         workers.run(budget.threads, blocks.len() as u64, report, prepare, |(block, window), job| {
             let (file, range) = blocks[job as usize].clone();
             let block = &mut block[..(range.end - range.start) as usize];
-            fill(&self.layout[file], &range, block, window, budget.window, &ledger)?;
-            let crcs = crcs_of(&self.layout[file], &range, block);
+            let known = fill(&self.layout[file], &range, block, window, budget.window, &ledger)?;
+            let crcs = crcs_of(&self.layout[file], &range, block, &known);
             sinks[&file].write_at(block, range.start)?;
             workers.done.fetch_add(block.len() as u64, Ordering::Relaxed);
             lock(&written).push(Block { file, range, crcs });
@@ -196,7 +196,7 @@ impl<'a> Job<'a> {
                 }
             }
             let here = range.start + in_page.start as u64..range.start + in_page.end as u64;
-            for (covering, (part, crc)) in crcs_of(file, &here, &page[in_page]) {
+            for (covering, (part, crc)) in crcs_of(file, &here, &page[in_page], &[]) {
                 self.crcs.entry((index, covering)).or_default().insert(part, crc);
             }
         }

@@ -1,14 +1,14 @@
 //! Random tensors are cut into random layouts, stored in random ways, and must come back.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use proptest::prelude::*;
 use proptest::test_runner::TestRng;
 
-use super::checksums::lock;
+use super::checksums::{crc_reusing, lock};
 use super::{Budget, write};
 use crate::checkpoint::{Dims, Dtype, Encoding, Entry, FileLayout, Lazy, Span, Tensor, position_of};
 use crate::storage::{Bytes, Destination, Extent, Sink};
@@ -161,6 +161,24 @@ proptest! {
             (tensor, values.flat_map(f32::to_le_bytes).collect())
         };
         prop_assert!(written(&tensor, 192 << 10).unwrap() == expected);
+    }
+
+    #[test]
+    fn known_crcs_stand_in_for_the_bytes_that_they_cover(
+        block in prop::collection::vec(any::<u8>(), 40),
+        cuts in prop::collection::btree_map(0..=40u64, any::<bool>(), 0..12),
+        ends in (0..=40u64, 0..=40u64),
+    ) {
+        let bytes = |range: &Range<u64>| range.start as usize..range.end as usize;
+        let parts = cuts.iter().zip(cuts.keys().skip(1)).filter(|((_, is_known), _)| **is_known);
+        let parts = parts.map(|((start, _), end)| *start..*end);
+        let known: Vec<_> = parts.map(|part| (part.clone(), crc32fast::hash(&block[bytes(&part)]))).collect();
+        let range = ends.0.min(ends.1)..ends.0.max(ends.1);
+        let mut blanked = block.clone();
+        for (part, _) in known.iter().filter(|(part, _)| range.start <= part.start && part.end <= range.end) {
+            blanked[bytes(part)].fill(0);
+        }
+        prop_assert_eq!(crc_reusing(&blanked, range.clone(), &known), crc32fast::hash(&block[bytes(&range)]));
     }
 }
 
