@@ -57,7 +57,7 @@ class Tensor:
         self._box = tuple(box)
         self.dtype = dtype
         """torch's name for it, such as "bfloat16"."""
-        self.shape = tuple(len(along) for along in box if isinstance(along, range))
+        self.shape = tuple([len(along) for along in box if isinstance(along, range)])
 
     @property
     def ndim(self) -> int:
@@ -119,6 +119,9 @@ class Tensor:
         flat = torch.empty(math.prod(self.shape), dtype=getattr(torch, self.dtype), device="cpu")
         self._read(self.dtype, flat.view(torch.uint8).numpy())
         return flat.view(self.shape)
+
+    def _part(self, start: Sequence[int], shape: Sequence[int]) -> "Tensor":
+        return self if shape == self.shape else self[tuple(slice(at, at + size) for at, size in zip(start, shape))]
 
     def _cast(self, dtype: str) -> "Tensor":
         if not is_castable(self.dtype, dtype):

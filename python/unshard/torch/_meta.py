@@ -54,6 +54,8 @@ def rebuild_transient(model: nn.Module) -> tuple[Rebuilt, list[str]]:
     named = list(modules(model))
     prefixes = {module: prefix for prefix, module in reversed(named)}
     lost = {module: names for module in prefixes if (names := _transient(module))}
+    if not lost:
+        return [], []
 
     def rebuild(owner: nn.Module, among: Iterable[tuple[str, nn.Module]], initialise: Callable[[Any], Any]) -> None:
         places = {f"{path}.{name}".lstrip("."): (each, name) for path, each in among for name in lost.get(each, ())}
@@ -75,7 +77,7 @@ def rebuild_transient(model: nn.Module) -> tuple[Rebuilt, list[str]]:
 
 def _transient(module: nn.Module) -> list[str]:
     held = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set} | vars(module)
-    names = [name for name, value in held.items() if torch.is_tensor(value) and value.is_meta]
+    names = [name for name, value in held.items() if isinstance(value, torch.Tensor) and value.is_meta]
     # Each forward pass makes these anew, as under weight norm, spectral norm and pruning.
     derived = {name.rpartition("_")[0] for name in module._parameters if name.endswith(("_g", "_orig"))}
     return sorted(name for name in names if held[name].grad_fn is None and name not in derived)

@@ -1,6 +1,7 @@
 """A model's state, found without `state_dict()`, whose hooks and overrides can start collectives."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from torch import nn
 from .._errors import Error
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_offload_wrapped_module", "_forward_module"}
+PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
 Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
@@ -29,8 +31,9 @@ class Entry:
         return is_own and self.value.layout == torch.strided
 
 
-def _classes(value: Any) -> set[str]:
-    return {base.__name__ for base in type(value).__mro__}
+@functools.lru_cache(maxsize=1024)
+def _classes(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -38,11 +41,11 @@ def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
     if not isinstance(module, nn.Module):
         hint = "put several modules into a torch.nn.ModuleDict"
         raise Error(f"`model` must be a torch.nn.Module, not a {type(module).__name__}", hint=hint)
-    if refused := _classes(module) & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
+    if refused := _classes(module.__class__) & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
         hint = "use FSDP2 (fully_shard), or that framework's own checkpoints, which `unshard convert` reads and writes"
         raise Error(f"a model wrapped in {min(refused)} is not supported", "unsupported", hint)
     yield prefix, module
-    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    is_parallel = isinstance(module, PARALLEL)
     for name, child in module._modules.items():
         if child is not None:
             is_wrapped = name in WRAPPERS or (is_parallel and name == "module")
@@ -75,9 +78,9 @@ def unwrap_optimizers(optimizers: Optimizers) -> list[torch.optim.Optimizer]:
     """Lightning and accelerate wrap an optimizer in another."""
     found = []
     for optimizer in optimizers if isinstance(optimizers, Sequence) else [] if optimizers is None else [optimizers]:
-        while _classes(optimizer) & {"AcceleratedOptimizer", "LightningOptimizer"}:
+        while _classes(optimizer.__class__) & {"AcceleratedOptimizer", "LightningOptimizer"}:
             optimizer = optimizer.optimizer
-        is_partitioned = _classes(optimizer) & {"ZeroRedundancyOptimizer", "ZeROOptimizer"}
+        is_partitioned = _classes(optimizer.__class__) & {"ZeroRedundancyOptimizer", "ZeROOptimizer"}
         if is_partitioned or not isinstance(optimizer, torch.optim.Optimizer):
             hint = "pass a torch.optim.Optimizer over plain or DTensor parameters, or a list of them"
             raise Error(f"an optimizer of class {type(optimizer).__name__} is not supported", "unsupported", hint)

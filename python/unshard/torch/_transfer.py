@@ -39,7 +39,7 @@ class Transfer:
     def add_shards(self, name: str, stored: Tensor, target: torch.Tensor) -> None:
         """`target` can be a DTensor, which gets this rank's part."""
         for start, values in shards(name, target):
-            self.add(stored[tuple(slice(at, at + size) for at, size in zip(start, values.shape))], values)
+            self.add(stored._part(start, values.shape), values)
 
     def new(self, stored: Tensor) -> torch.Tensor:
         """A CPU tensor that holds the values after the next flush."""
