@@ -22,6 +22,7 @@ class Case:
     command: Command
     status: int = 0
     seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
 
     @property
@@ -35,6 +36,7 @@ class Bench:
     def __init__(self, description: str | None) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", type=Path, default=HERE / "data", help="where checkpoints are made and kept")
+        parser.add_argument("--out", type=Path, help="a folder on another disk, to write the outputs in")
         parser.add_argument("--runs", type=int, default=3, help="rounds to take the median of")
         parser.add_argument("--cold", action="store_true", help="evict the inputs from the page cache before each run")
         args = parser.parse_args()
@@ -42,7 +44,7 @@ class Bench:
         self.runs: int = args.runs
         self.cold: bool = args.cold
         self.scratch = self.data / f"scratch-{os.getpid()}"
-        self.out = self.scratch / "out"
+        self.out: Path = (args.out or self.scratch).resolve() / f"out-{os.getpid()}"
         self.scratch.mkdir(parents=True)
         os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -50,6 +52,7 @@ class Bench:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
         shutil.rmtree(self.scratch)
 
     def make(self, name: str, *command: str | Path) -> Path:
@@ -102,6 +105,7 @@ class Bench:
             if os.waitstatus_to_exitcode(status) != case.status:
                 log.seek(0)
                 sys.exit(f"{case.label} failed:\n{log.read()}")
+        case.cpu_seconds.append(usage.ru_utime + usage.ru_stime)
         case.peak_bytes = max(case.peak_bytes, usage.ru_maxrss * 1024)
 
     def clear(self) -> None:
@@ -114,8 +118,8 @@ class Bench:
         for case in cases:
             ratio = f"{case.median / floor:6.2f} x floor" if floor else ""
             spread = f"({min(case.seconds):.3f} to {max(case.seconds):.3f})"
-            line = f"  {case.label:<42}{case.median:8.3f} s {spread:<20}{case.peak_bytes / 1e6:6.0f} MB {ratio}"
-            print(line, flush=True)
+            used = f"{statistics.median(case.cpu_seconds):7.2f} s of CPU{case.peak_bytes / 1e6:6.0f} MB"
+            print(f"  {case.label:<42}{case.median:8.3f} s {spread:<20}{used} {ratio}", flush=True)
 
 
 def files_in(path: Path) -> list[Path]:
