@@ -1,5 +1,6 @@
 //! `unshard._native`. It sees JSON, keys and bytes; all that knows about torch is in Python.
 
+mod buffers;
 mod reading;
 mod writing;
 
@@ -57,7 +58,7 @@ mod _native {
     #[pymodule_export]
     use super::reading::{Reader, Source};
     #[pymodule_export]
-    use super::writing::{add_probe, prune, relay_part, remove_probe, saves, sees_probe, write_part};
+    use super::writing::{add_probe, copy_all, prune, relay_part, remove_probe, saves, sees_probe, write_part};
     #[pymodule_export]
     use super::{call, flags, run};
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
+use unshard::ReadOptions;
 use unshard::binding::{self, Request};
-use unshard::{Error, ErrorKind, ReadOptions};
 
+use crate::buffers::writable;
 use crate::released;
 
 #[pyclass(frozen, module = "unshard._native")]
@@ -54,29 +55,12 @@ impl Reader {
         let (requests, buffers): (Vec<_>, Vec<_>) =
             requests.into_iter().map(|(fields, buffer)| (request(fields), buffer)).unzip();
         released(py, |report| {
-            check_exclusive(&buffers)?;
-            let slices = buffers.iter().map(|buffer| match buffer.len_bytes() {
-                0 => &mut [][..],
-                // SAFETY: the buffers stay exported until after this call, and were just found to be writable,
-                // contiguous and disjoint. As with `readinto`, other threads must leave them alone meanwhile.
-                len => unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast::<u8>(), len) },
-            });
-            self.reader.read(&self.source, &requests, slices.collect(), report)
+            // SAFETY: as with `readinto`, other threads must leave the buffers alone meanwhile.
+            self.reader.read(&self.source, &requests, unsafe { writable(&buffers) }?, report)
         })
     }
 
     fn finish(&self, py: Python, thorough: bool) -> PyResult<()> {
         released(py, |report| self.reader.finish(thorough, report))
     }
-}
-
-fn check_exclusive(buffers: &[PyBuffer<u8>]) -> unshard::Result<()> {
-    let mut places: Vec<_> = buffers.iter().map(|buffer| (buffer.buf_ptr().addr(), buffer.len_bytes())).collect();
-    places.retain(|(_, len)| *len > 0);
-    places.sort_unstable();
-    let is_usable = buffers.iter().all(|buffer| !buffer.readonly() && buffer.is_c_contiguous());
-    if is_usable && places.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0) {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::Invalid, "the tensors to be filled overlap, or are not writable and contiguous"))
 }

@@ -9,6 +9,7 @@ use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use unshard::binding::{self, Bytes};
 
+use crate::buffers::{readable, writable};
 use crate::released;
 
 /// It divides the size of a snapshot's chunks.
@@ -37,11 +38,9 @@ struct Chunks(Arc<Vec<PyBuffer<u8>>>);
 impl Bytes for Chunks {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         read_paged(buffer, offset, self.0.first().map_or(1, |chunk| chunk.len_bytes().max(1) as u64), |index| {
-            let chunk = self.0.get(index as usize).filter(|chunk| chunk.is_c_contiguous() && chunk.len_bytes() > 0);
-            let chunk = chunk.ok_or(io::ErrorKind::UnexpectedEof)?;
-            // SAFETY: the chunk is contiguous, and stays exported while `self` lives. A snapshot is not reused
-            // before its write has ended.
-            Ok(unsafe { std::slice::from_raw_parts(chunk.buf_ptr().cast::<u8>(), chunk.len_bytes()) })
+            let chunk = self.0.get(index as usize).ok_or(io::ErrorKind::UnexpectedEof)?;
+            // SAFETY: a snapshot is not reused before its write has ended.
+            unsafe { readable(chunk) }.map_err(io::Error::other)
         })
     }
 }
@@ -80,6 +79,20 @@ impl Bytes for Remote {
             Ok(page)
         })
     }
+}
+
+/// Takes a snapshot: copies the second of each pair to the first.
+#[pyfunction]
+pub fn copy_all(py: Python, pairs: Vec<(PyBuffer<u8>, PyBuffer<u8>)>, threads: usize) -> PyResult<()> {
+    let (places, tensors): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    released(py, |_| {
+        // SAFETY: the places are in an idle snapshot, which nothing else holds.
+        let places = unsafe { writable(&places) }?;
+        // SAFETY: the tensors are not in the snapshot, and other threads must not change them during a save.
+        let tensors: Vec<_> = tensors.iter().map(|tensor| unsafe { readable(tensor) }).collect::<Result<_, _>>()?;
+        binding::copy_all(places.into_iter().zip(tensors).collect(), threads);
+        Ok(())
+    })
 }
 
 /// The pieces lie end to end in `chunks`, which are of one size.

@@ -1,46 +1,17 @@
 """Host memory that holds a rank's part from the moment of a save until it is on disk."""
 
-import ctypes
-import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
 
+from .. import _native
+from .._memory import memory
 from ._shards import as_bytes
 from ._transfer import await_copies
 
 # In chunks, as pinned memory comes in powers of two and one buffer could waste almost half.
 CHUNK_BYTES = 64 << 20
-
-
-class Move(NamedTuple):
-    """Bytes of a CPU tensor. Holding the tensors keeps their memory for a thread that outlasts an interrupted save."""
-
-    chunk: torch.Tensor
-    at: int
-    tensor: torch.Tensor
-    first: int
-    size: int
-
-
-def _move_all(moves: list[Move]) -> None:
-    """With the C library's copy, which is quicker than torch's and needs no views, on as many threads as torch has."""
-    remaining = iter(moves)
-
-    def drain() -> None:
-        for chunk, at, tensor, first, size in remaining:
-            ctypes.memmove(chunk.data_ptr() + at, tensor.data_ptr() + first, size)
-
-    helpers = min(torch.get_num_threads() - 1, sum(move.size for move in moves) // CHUNK_BYTES)
-    threads = [threading.Thread(target=drain) for _ in range(helpers)]
-    try:
-        for thread in threads:
-            thread.start()
-    finally:
-        drain()
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join()
 
 
 class Snapshot:
@@ -51,24 +22,26 @@ class Snapshot:
     def take(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Copies the tensors' bytes end to end, and returns the chunks that hold them."""
         self._reserve(sum(tensor.nbytes for tensor in tensors), any(not tensor.is_cpu for tensor in tensors))
-        moves: list[Move] = []
+        chunks = [chunk.numpy() for chunk in self._chunks]
+        copies = []
         offset = 0
         for tensor in tensors:
             is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
             if not is_plain:
                 tensor = tensor.resolve_conj().resolve_neg().contiguous()
+            source = memory(tensor) if tensor.is_cpu and is_plain else None
             done, size = 0, tensor.nbytes
             while done < size:
                 index, at = divmod(offset, CHUNK_BYTES)
                 count = min(size - done, CHUNK_BYTES - at)
-                if tensor.is_cpu and is_plain:
-                    moves.append(Move(self._chunks[index], at, tensor, done, count))
+                if source is not None:
+                    copies.append((chunks[index][at : at + count], source[done : done + count]))
                 else:
                     self._chunks[index][at : at + count].copy_(as_bytes(tensor)[done : done + count], non_blocking=True)
                 done, offset = done + count, offset + count
-        _move_all(moves)
+        _native.copy_all(copies, torch.get_num_threads())
         await_copies(tensors)
-        return [chunk.numpy() for chunk in self._chunks]
+        return chunks
 
     @torch.inference_mode(False)
     def _reserve(self, size: int, pinned: bool) -> None:

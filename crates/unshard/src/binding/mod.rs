@@ -9,4 +9,5 @@ mod source;
 pub use run::{add_probe, prune, remove_probe, saves, sees_probe, write_part};
 pub use source::{Reader, Request, Source};
 
+pub use crate::engine::snapshot::copy_all;
 pub use crate::storage::Bytes;

@@ -16,6 +16,8 @@ mod reader;
 mod record;
 mod remote_budget;
 pub mod share;
+#[cfg(feature = "binding")]
+pub mod snapshot;
 pub mod visit;
 mod workers;
 

@@ -1,0 +1,24 @@
+"""A torch tensor's bytes, in a form that the extension can read and fill."""
+
+from typing import Any
+
+import numpy
+
+from ._errors import Error
+
+
+class _Exported:
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+        place = tensor.data_ptr(), False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": place}
+
+
+def memory(tensor: Any) -> "numpy.ndarray[Any, Any]":
+    """A flat view of a contiguous CPU tensor, for use at once. `Tensor.numpy` would forbid resizing it for ever."""
+    if not tensor.numel():
+        return numpy.empty(0, "uint8")
+    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + tensor.nbytes:
+        hint = "if it was offloaded, bring it back first"
+        raise Error(f"the memory of a tensor of shape {tuple(tensor.shape)} has been freed", hint=hint)
+    return numpy.asarray(_Exported(tensor))
