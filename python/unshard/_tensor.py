@@ -1,6 +1,5 @@
 """A stored tensor, or a box of one. Nothing is read until its values are asked for."""
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -114,11 +113,13 @@ class Tensor:
         """Read the values into a new CPU tensor."""
         import torch
 
+        from ._memory import memory
+
         if not hasattr(torch, self.dtype):
             raise Error(f"torch cannot hold `{self._key}`, of dtype {self.dtype or 'unknown'}", "unsupported")
-        flat = torch.empty(math.prod(self.shape), dtype=getattr(torch, self.dtype), device="cpu")
-        self._read(self.dtype, flat.view(torch.uint8).numpy())
-        return flat.view(self.shape)
+        values = torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
+        self._read(self.dtype, memory(values))
+        return values
 
     def _part(self, start: Sequence[int], shape: Sequence[int]) -> "Tensor":
         return self if shape == self.shape else self[tuple(slice(at, at + size) for at, size in zip(start, shape))]

@@ -58,6 +58,26 @@ def test_a_save_is_of_one_instant_and_the_run_goes_on_exactly(tmp_path):
     assert torch.equal(load_file(data)["weights/up.bias"], state["up.bias"])
 
 
+def test_tensors_can_be_resized_after_a_save_and_a_resume(tmp_path):
+    model = nn.BatchNorm1d(3)
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, model, extra=torch.ones(2))
+        extra = saver.resume(model).extra
+    for tensor in (model.running_var, extra, unshard.open(tmp_path).weights["weight"].torch()):
+        assert tensor.resize_(1000)[:2].tolist() == [1, 1]
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(tmp_path):
+    model = nn.Linear(64, 64)
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, model)
+        model.weight.untyped_storage().resize_(0)
+        for use in (lambda: saver.save(2, model), lambda: saver.resume(model)):
+            with pytest.raises(unshard.Error, match=r"shape \(64, 64\) has been freed"):
+                use()
+    assert steps_in(tmp_path) == [1]
+
+
 def test_values_survive_and_foreign_objects_are_inert(tmp_path):
     plain = {
         (1, None): [math.inf, -0.0, 2**200, -(2**63) - 1, b"\0\xff", "\x1b\U0001f600", 1j, range(3)],

@@ -7,6 +7,7 @@ import torch
 
 from .._checkpoint import Checkpoint
 from .._errors import Error
+from .._memory import memory
 from .._tensor import Request, Tensor, is_castable
 from .._values import Json, decode
 from ._shards import as_bytes, dtype_name, shards
@@ -32,7 +33,7 @@ class Transfer:
         if target.is_contiguous() and is_castable(stored.dtype, dtype) and not (target.is_conj() or target.is_neg()):
             # Two parameters can share their memory without being one object.
             place = (target.device, target.data_ptr(), target.nbytes)
-            self._targets.setdefault(place, (stored._request(dtype), as_bytes(target)))
+            self._targets.setdefault(place, (stored._request(dtype), target))
         else:
             self._indirect.append((stored, target))
 
@@ -60,13 +61,13 @@ class Transfer:
 
     def _now(self, stored: Tensor) -> torch.Tensor:
         target = torch.empty(stored.shape, dtype=torch_dtype(stored), device="cpu")
-        self._reader.read([(stored._request(stored.dtype), as_bytes(target).numpy())])
+        self._reader.read([(stored._request(stored.dtype), memory(target))])
         return target
 
     def flush(self) -> None:
         targets, self._targets = list(self._targets.values()), {}
-        self._reader.read([(request, target.numpy()) for request, target in targets if target.is_cpu])
-        self._stage([(request, target) for request, target in targets if not target.is_cpu])
+        self._reader.read([(request, memory(target)) for request, target in targets if target.is_cpu])
+        self._stage([(request, as_bytes(target)) for request, target in targets if not target.is_cpu])
         while self._indirect:
             stored, target = self._indirect.pop()
             rows = max(SLAB_BYTES * len(target) // target.nbytes, 1) if target.ndim else 1
