@@ -113,16 +113,27 @@ def _describe(value: Any, torch: Any) -> Foreign:
 
 def decode(json: Json, tensor: Callable[[str], Any]) -> Any:
     """`tensor` gives the value for a tensor's key."""
+    try:
+        return _Decoder(tensor).value(json)
+    except (RecursionError, TypeError) as cause:
+        raise Error(f"a saved value cannot be built: {cause}", "unsupported") from None
 
-    def items(members: Json) -> list[Any]:
-        return [value(member) for member in members]
 
-    def pairs(entries: Json) -> list[tuple[Any, Any]]:
-        return [(value(key), value(member)) for key, member in entries]
+class _Decoder:
+    """Closures that call each other would be a cycle, and keep the checkpoint open until the next collection."""
 
-    def value(json: Json) -> Any:
+    def __init__(self, tensor: Callable[[str], Any]) -> None:
+        self._tensor = tensor
+
+    def _items(self, members: Json) -> list[Any]:
+        return [self.value(member) for member in members]
+
+    def _pairs(self, entries: Json) -> list[tuple[Any, Any]]:
+        return [(self.value(key), self.value(member)) for key, member in entries]
+
+    def value(self, json: Json) -> Any:
         if isinstance(json, list):
-            return items(json)
+            return self._items(json)
         if not isinstance(json, dict):
             return json
         ((kind, content),) = json.items()
@@ -134,24 +145,19 @@ def decode(json: Json, tensor: Callable[[str], Any]) -> Any:
             case "bytes":
                 return bytes.fromhex(content)
             case "tuple":
-                return tuple(items(content))
+                return tuple(self._items(content))
             case "dict":
-                return dict(pairs(content))
+                return dict(self._pairs(content))
             case "tensor":
-                return tensor(content)
+                return self._tensor(content)
             case "global":
                 return _constant(*content)
             case "object":
                 module, name = content["class"].get("global", ("", "")) if type(content["class"]) is dict else ("", "")
-                args, state = tuple(items(content["args"])), value(content["state"])
-                rest = items(content["items"]), pairs(content["entries"])
+                args, state = tuple(self._items(content["args"])), self.value(content["state"])
+                rest = self._items(content["items"]), self._pairs(content["entries"])
                 return _rebuild(Foreign(module, name, args, state, *rest, content["new"]))
         return Foreign("", "a reference to itself")
-
-    try:
-        return value(json)
-    except (RecursionError, TypeError) as cause:
-        raise Error(f"a saved value cannot be built: {cause}", "unsupported") from None
 
 
 def _constant(module: str, name: str) -> Any:

@@ -258,6 +258,7 @@ class Checkpointer:
             raise kind(f"no checkpoint in {self.run_dir} loads:\n{reasons}", failures[0].kind, failures[0].hint)
         return None
 
+    @without_collection()
     def _try(self, path: str, restore: Callable[[Checkpoint, Transfer], None], found: list[Resumed]) -> dict[str, Any]:
         def open_source() -> _native.Source:
             return _native.Source(path, None, None, [], False, False)
