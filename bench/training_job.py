@@ -121,9 +121,10 @@ for step in range(1, rounds + 1):
         if label == "dcp.save":
             prepare_cache(peer)
             timed("dcp.load", lambda: dcp.load(state, checkpoint_id=peer))
+            # Before the removal, after which a virtual machine stalls while it hands the freed cache to its host.
+            prepare_cache(folder / "run")
+            timed("Checkpointer.resume", lambda: saver.resume(model, optimizer))
         discard(peer)
-    prepare_cache(folder / "run")
-    timed("Checkpointer.resume", lambda: saver.resume(model, optimizer))
 saver.close()
 
 model, optimizer = hollow()
