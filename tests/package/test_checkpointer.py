@@ -58,6 +58,22 @@ def test_a_save_is_of_one_instant_and_the_run_goes_on_exactly(tmp_path):
     assert torch.equal(load_file(data)["weights/up.bias"], state["up.bias"])
 
 
+def test_large_tensors_at_odd_addresses_are_exact_and_checked(tmp_path):
+    model, around = nn.Module(), torch.zeros(9_000_003, dtype=torch.uint8)
+    model.register_buffer("large", around[1:-1])
+    values = torch.randint(1, 256, model.large.shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    with Checkpointer(tmp_path, keep=1) as saver:
+        saver.save(1, model)
+        model.large.copy_(values)
+        saver.save(2, model)
+        model.large.fill_(0)
+        path = saver.resume(model).path
+    assert torch.equal(around, nn.functional.pad(values, (1, 1)))
+    spoil(path)
+    with pytest.raises(unshard.Error, match="checksum"):
+        load_into(model, path)
+
+
 def test_tensors_can_be_resized_after_a_save_and_a_resume(tmp_path):
     model = nn.BatchNorm1d(3)
     with Checkpointer(tmp_path) as saver:

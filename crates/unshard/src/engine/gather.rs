@@ -3,9 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crc32fast::Hasher;
+
 use super::checksums::{Checked, Ledger};
 use super::convert::Conversion;
 use super::plan::{self, Pattern};
+use super::streaming;
 use crate::checkpoint::{Entry, Tensor};
 use crate::storage::Extent;
 use crate::storage::remote::prefetch;
@@ -57,11 +60,14 @@ pub struct Gatherer<'a> {
     ledger: &'a Ledger,
     pending: Vec<Read<'a>>,
     hashed: Vec<Checked>,
+    /// Whether checked bytes go to the block past the cache, so that their stores and their CRC overlap.
+    pub streams: bool,
 }
 
 impl<'a> Gatherer<'a> {
     pub fn new(block: &'a mut [u8], window: &'a mut Vec<u8>, window_len: usize, ledger: &'a Ledger) -> Self {
-        Self { block, window, window_len: window_len as u64, ledger, pending: Vec::new(), hashed: Vec::new() }
+        let window_len = window_len as u64;
+        Self { block, window, window_len, ledger, pending: Vec::new(), hashed: Vec::new(), streams: false }
     }
 
     /// Flushes, and returns in order the CRCs of the parts of the block that are just as they were stored.
@@ -129,20 +135,23 @@ impl<'a> Gatherer<'a> {
             && reads.windows(2).all(|pair| pair[1].continues(&pair[0]))
         {
             let place = &mut self.block[start as usize..][..len];
-            first.extent.input.read_at(place, bytes.start)?;
             if first.entry.crc.is_none() {
-                return Ok(());
+                return first.extent.input.read_at(place, bytes.start);
             }
-            let crc = crc32fast::hash(place);
+            let mut hasher = Hasher::new();
+            if self.streams {
+                streaming::copy(place, read_to(self.window, first.extent, &bytes)?, |part| hasher.update(part));
+            } else {
+                first.extent.input.read_at(place, bytes.start)?;
+                hasher.update(place);
+            }
+            let crc = hasher.finalize();
             self.hashed.extend((len >= LEAST_REUSED).then_some((start..start + len as u64, crc)));
             return self.ledger.record_hashed(first.entry, bytes.start - first.extent.start, place, crc);
         }
-        if self.window.len() < len {
-            self.window.resize(len, 0);
-        }
-        first.extent.input.read_at(&mut self.window[..len], bytes.start)?;
+        let window = read_to(self.window, first.extent, &bytes)?;
         let held =
-            |range: Range<u64>| &self.window[(range.start - bytes.start) as usize..(range.end - bytes.start) as usize];
+            |range: Range<u64>| &window[(range.start - bytes.start) as usize..(range.end - bytes.start) as usize];
         for same_entry in reads.chunk_by(|a, b| Arc::ptr_eq(a.entry, b.entry)) {
             let Read { entry, extent, bytes: Range { start, .. }, .. } = same_entry[0];
             let end = same_entry.iter().fold(start, |end, read| end.max(read.bytes.end));
@@ -167,4 +176,13 @@ impl<'a> Gatherer<'a> {
                 .hint("use a --dtype with more range, such as bf16 or fp32")
         })
     }
+}
+
+fn read_to<'a>(window: &'a mut Vec<u8>, extent: &Extent, bytes: &Range<u64>) -> Result<&'a [u8]> {
+    let len = (bytes.end - bytes.start) as usize;
+    if window.len() < len {
+        window.resize(len, 0);
+    }
+    extent.input.read_at(&mut window[..len], bytes.start)?;
+    Ok(&window[..len])
 }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use super::checksums::{Ledger, lock};
 use super::gather::{Gatherer, LARGEST_WINDOW};
+use super::streaming;
 use super::workers::{Progress, Workers};
 use crate::checkpoint::Tensor;
 use crate::{Result, parallel};
@@ -35,7 +36,9 @@ impl Loader {
         let work = |window: &mut Vec<u8>, job: u64| {
             let Wanted { name, tensor, first, out } = &mut *lock(&jobs[job as usize]);
             let elements = *first..*first + (out.len() / tensor.dtype().size()) as u64;
+            let streams = bytes > JOB_BYTES && streaming::suits(out);
             let mut gatherer = Gatherer::new(out, window, LARGEST_WINDOW, &self.0);
+            gatherer.streams = streams;
             gatherer.add(name, tensor, elements, 0)?;
             gatherer.flush()
         };

@@ -18,6 +18,7 @@ mod remote_budget;
 pub mod share;
 #[cfg(feature = "binding")]
 pub mod snapshot;
+mod streaming;
 pub mod visit;
 mod workers;
 

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use proptest::prelude::*;
 use proptest::test_runner::TestRng;
 
-use super::checksums::{crc_reusing, lock};
+use super::checksums::{Ledger, crc_reusing, lock};
+use super::gather::Gatherer;
 use super::{Budget, write};
 use crate::checkpoint::{Dims, Dtype, Encoding, Entry, FileLayout, Lazy, Span, Tensor, position_of};
 use crate::storage::{Bytes, Destination, Extent, Sink};
@@ -188,6 +189,23 @@ fn a_flipped_bit_is_found_in_the_part_of_an_entry_that_is_not_used() {
     damaged.crc = Some(crc32fast::hash(&[&[7; 399_999][..], &[6]].concat()));
     let start = Tensor::view(Arc::new(damaged), Dtype::U8.into(), 10, &[100_000], &[1]).unwrap();
     assert_eq!(written(&start, 192 << 10).unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+#[test]
+fn streamed_bytes_arrive_and_are_checked() {
+    let stored: Vec<u8> = (1..=251).cycle().take(100_003).collect();
+    let gather = |entry| {
+        let (mut out, ledger) = (vec![0; stored.len()], Ledger::default());
+        let (tensor, mut window) = (Tensor::view(entry, Dtype::U8.into(), 0, &[100_003], &[1])?, Vec::new());
+        let mut gatherer = Gatherer::new(&mut out, &mut window, 30_001, &ledger);
+        gatherer.streams = true;
+        gatherer.add("tensor", &tensor, 0..tensor.count(), 0)?;
+        gatherer.flush().map(|()| out)
+    };
+    assert!(gather(entry(stored.clone())).unwrap() == stored);
+    let mut damaged = Arc::into_inner(entry(stored.clone())).unwrap();
+    damaged.crc = damaged.crc.map(|crc| crc ^ 1);
+    assert_eq!(gather(Arc::new(damaged)).unwrap_err().kind(), ErrorKind::Damaged);
 }
 
 #[test]
