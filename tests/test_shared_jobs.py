@@ -68,16 +68,21 @@ def test_another_number_of_ranks_can_finish(source, out):
     assert_equals_one_process(source, out, "--to=torch")
 
 
-def test_work_on_another_source_is_not_mixed_in(source, out):
+@pytest.mark.parametrize("keep_time", [False, True])
+def test_work_on_another_source_is_not_mixed_in(keep_time, source, out):
     as_rank(0, 2, source, out)
+    before = source.stat()
     torch.save({name: tensor + 1 for name, tensor in torch.load(source).items()}, source)
+    if keep_time:
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert source.stat().st_size == before.st_size
     assert not as_rank(1, 2, source, out)["committed"]
     assert as_rank(0, 2, source, out)["committed"]
     assert_equals_one_process(source, out)
 
 
-@pytest.mark.parametrize("target", ["zero", "dcp", "unshard"])
-def test_work_that_gave_the_same_names_to_other_bytes_is_not_mixed_in(target, tmp_path, out):
+@pytest.mark.parametrize("target", ["zero", "dcp", "unshard", "universal", "trainer"])
+def test_work_under_another_list_of_trained_names_is_not_mixed_in(target, tmp_path, out):
     model = torch.nn.Sequential(*(torch.nn.Linear(100, 100, bias=False) for _ in range(2)))
     optimizer = torch.optim.AdamW([{"params": [layer.weight]} for layer in model])
     model(torch.ones(100)).sum().backward()
