@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from . import _native
+from ._command import naming_keywords, with_reading_keywords
 from ._errors import Error, inert
 from ._native import Saved
 from ._paths import Path, spelled
@@ -84,7 +85,8 @@ class Checkpoint:
 
     def _optimizer(self) -> Optimizer:
         if self._index.optimizer_withheld:
-            raise Error(*self._index.optimizer_withheld)
+            with naming_keywords():
+                raise Error(*self._index.optimizer_withheld)
         return self._index.optimizer or Optimizer([], {})
 
 
@@ -105,8 +107,9 @@ def open(
     folders = [spelled(folder) for folder in ([also] if isinstance(also, str | os.PathLike) else also)]
     stored = weights == "stored"
     tables, delta_from = (None if path is None else spelled(path) for path in (tables, delta_from))
-    opened = _native.Opened(spelled(src), tag, key, folders, keep_prefixes, stored, tables, delta_from)
+    with naming_keywords():
+        opened = _native.Opened(spelled(src), tag, key, folders, keep_prefixes, stored, tables, delta_from)
     checkpoint = Checkpoint(opened, stored)
     for warning in checkpoint.warnings:
-        warnings.warn(inert(warning), stacklevel=2)
+        warnings.warn(inert(with_reading_keywords(warning)), stacklevel=2)
     return checkpoint

@@ -1,5 +1,6 @@
-"""Runs a command for its Python function: keywords become flags, and the flags in its messages become keywords."""
+"""Runs a command for its Python function: keywords become flags, and the flags in messages become keywords."""
 
+import contextlib
 import difflib
 import functools
 import inspect
@@ -20,6 +21,8 @@ Returned = TypeVar("Returned")
 
 # A flag, with clap's placeholder or the word after it. Backquotes hold names and shell commands, which stay.
 FLAG_IN_TEXT = re.compile(r"`[^`]*`|(?<![^\s('])--(?P<name>[a-z][a-z_-]*)(?: <[^>]+>| (?P<next>\w+(?:[.-]\w+)*))?")
+QUOTED_FLAG = re.compile(r"`--(?P<name>[a-z][a-z-]*) (?P<value>[^`\s]+)`")
+OPEN_KEYWORDS = frozenset({"tag", "key", "also", "weights", "keep_prefixes", "tables", "delta_from"})
 
 
 class Flag(NamedTuple):
@@ -93,7 +96,34 @@ def _text(value: Any) -> str:
 
 
 def with_keywords(text: str, flags: Mapping[str, Flag]) -> str:
+    text = QUOTED_FLAG.sub(lambda found: _as_quoted_keyword(found, flags), text)
     return FLAG_IN_TEXT.sub(lambda found: _as_keyword(found, flags), text)
+
+
+def with_reading_keywords(text: str) -> str:
+    """For a message from reading a checkpoint. It says which function takes each keyword, as the caller may not."""
+    flags = flags_of("convert")
+    named = {(found["name"] or "").replace("-", "_") for found in FLAG_IN_TEXT.finditer(text)} & flags.keys()
+    takers = {"unshard.open": named & OPEN_KEYWORDS, "unshard.convert": named - OPEN_KEYWORDS}
+    notes = [f"{taker} takes {', '.join(f'{k}=' for k in sorted(taken))}" for taker, taken in takers.items() if taken]
+    return with_keywords(text, flags) + (f" ({'; '.join(notes)})" if notes else "")
+
+
+@contextlib.contextmanager
+def naming_keywords() -> Iterator[None]:
+    """Rewords the errors of reading a checkpoint, which the library words for the command."""
+    try:
+        yield
+    except Error as error:
+        error.message = with_reading_keywords(error.message)
+        error.hint = error.hint and with_reading_keywords(error.hint)
+        error.args = error.message, error.kind, error.hint
+        raise
+
+
+def _as_quoted_keyword(found: re.Match[str], flags: Mapping[str, Flag]) -> str:
+    keyword = found["name"].replace("-", "_")
+    return f'{keyword}="{found["value"]}"' if keyword in flags else found[0]
 
 
 def _as_keyword(found: re.Match[str], flags: Mapping[str, Flag]) -> str:

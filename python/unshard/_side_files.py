@@ -7,11 +7,10 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers.dynamic_module_utils import custom_object_save
 
 from . import _native
 from ._paths import Location
-from .torch._model import class_names, modules
+from .torch._model import class_names, modules, own_class
 
 
 def write(run: Location, model: nn.Module, tokenizer: Any) -> None:
@@ -56,17 +55,12 @@ def _save_model_files(model: Any, folder: pathlib.Path) -> None:
         model.config.save_pretrained(folder)
 
 
-def _own_class(model: nn.Module) -> type:
-    """FSDP puts a class of its own around the model's."""
-    return next(kind for kind in type(model).__mro__ if "FSDPModule" not in class_names(kind))
-
-
 def _save_config(model: Any, folder: pathlib.Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = str(model.dtype).removeprefix("torch.")
-    config.architectures = [_own_class(model).__name__]
+    config.architectures = [own_class(model).__name__]
     if model._auto_class is not None:
-        custom_object_save(model, folder, config=config)
+        transformers.dynamic_module_utils.custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
 
 
@@ -76,6 +70,6 @@ def _save_adapter_configs(model: Any, base: nn.Module, folder: pathlib.Path) -> 
         config = copy.deepcopy(live)
         config.inference_mode = True
         config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
-        mapping = {"base_model_class": _own_class(base).__name__, "parent_library": _own_class(base).__module__}
+        mapping = {"base_model_class": own_class(base).__name__, "parent_library": own_class(base).__module__}
         place = folder if name == "default" or len(model.peft_config) == 1 else folder / name
         config.save_pretrained(str(place), auto_mapping_dict=mapping if config.task_type is None else None)

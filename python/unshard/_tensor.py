@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from ._command import naming_keywords
 from ._errors import Error
 
 if TYPE_CHECKING:
@@ -136,5 +137,6 @@ class Tensor:
 
     def _read(self, dtype: str, buffer: Any) -> None:
         reader = self._opened.reader()
-        reader.read([(self._request(dtype), buffer)])
-        reader.finish(False)
+        with naming_keywords():
+            reader.read([(self._request(dtype), buffer)])
+            reader.finish(False)

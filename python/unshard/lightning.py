@@ -17,16 +17,19 @@ else:
 from . import _native
 from ._checkpoint import Path
 from ._errors import Error
+from ._frameworks import lightning as lightning_api
 from ._lightning.loop import PHASES, Loop, Moment
 from ._records import Save
 from .torch import Checkpointer, Resumed
-from .torch._model import entries
+from .torch._model import check_private_api, entries
 from .torch._revive import revive
 from .torch._stateful import sort_out
 from .torch._survey import Wanted
 from .torch._wrapped import unwrap
 
 __all__ = ["CheckpointCallback"]
+
+lightning_api.check_version(pl)
 
 # How long a failing rank gives the others to finish the same save before it writes a whole one by itself.
 GRACE_SECONDS = 2.0
@@ -67,6 +70,8 @@ class CheckpointCallback(pl.Callback):
         """What the last `fit` resumed from."""
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        lightning_api.check_trainer(pl, trainer)
+        check_private_api(pl_module)
         self._saver = Checkpointer(
             self._run_dir,
             self._keep,
@@ -77,7 +82,7 @@ class CheckpointCallback(pl.Callback):
             own=self._own,
         )
         on_moment, on_end = partial(self._save_if_due, trainer), partial(self._save_last, trainer)
-        self._loop = Loop(trainer, on_moment, on_end, self._replay_data)
+        self._loop = Loop(pl, trainer, on_moment, on_end, self._replay_data)
         self.resumed = None
         if self._resume is not False and trainer.ckpt_path is None:
             path = None if self._resume is True else self._resume

@@ -15,19 +15,23 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from transformers.trainer_callback import ExportableState
 
 from . import _native, _side_files
 from ._checkpoint import Checkpoint
 from ._errors import Error
+from ._frameworks import peft as peft_api
+from ._frameworks import transformers as transformers_api
 from ._paths import Location, location, spelled
 from ._records import Save
 from ._tensor import Request
 from .torch import Checkpointer, Resumed, _random
+from .torch._model import check_private_api
 from .torch._revive import revive
 from .torch._transfer import SLAB_BYTES, Transfer
 
 __all__ = ["AsyncCheckpoints", "Trainer"]
+
+transformers_api.check_version()
 
 
 class AsyncCheckpoints:
@@ -49,6 +53,9 @@ class AsyncCheckpoints:
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` is as ever, or "auto" to resume if there is a checkpoint and else to begin."""
+        transformers_api.check_trainer(self, super())
+        peft_api.check_modules(self.model.modules())
+        check_private_api(self.model)
         refused = {
             "DeepSpeed": self.is_deepspeed_enabled,
             "a hyperparameter search": self.hp_search_backend is not None,
@@ -85,7 +92,7 @@ class AsyncCheckpoints:
 
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         for callback in [*self.callback_handler.callbacks, self.control]:
-            if isinstance(callback, ExportableState):
+            if isinstance(callback, transformers.trainer_callback.ExportableState):
                 name, states = type(callback).__name__, self.state.stateful_callbacks
                 states[name] = (
                     [*states[name], callback.state()] if isinstance(states.get(name), list) else callback.state()

@@ -23,9 +23,21 @@ def test_each_example_runs_and_resumes(example, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_loop_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    program = [ROOT / "tests/package/cpu_streams.py", ROOT / "examples/training_loop.py"]
     subprocess.run(
-        [*torchrun, f"--master-port={free_port()}", ROOT / "examples/training_loop.py", tmp_path, "10"],
+        [*torchrun, f"--master-port={free_port()}", *program, tmp_path, "10"],
         check=True,
         timeout=600,
     )
     assert (unshard.open(tmp_path).step, unshard.open(tmp_path).world) == (10, 2)
+
+
+@pytest.mark.slow
+def test_the_callback_follows_a_program_that_uses_pytorch_lightning(tmp_path):
+    text = (ROOT / "examples/lightning_callback.py").read_text()
+    program = text.replace("import lightning\n", "import pytorch_lightning as lightning\n")
+    assert program != text
+    for epochs in ("1", "2"):
+        command = [sys.executable, "-c", program, tmp_path, epochs]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
+    assert "resumed from step 10" in output and "over all 20 batches" in output

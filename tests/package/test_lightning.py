@@ -9,9 +9,10 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from packaging.version import Version
 from support import assert_same
 from torch import nn
 from training import on_ranks, whole_state
@@ -21,6 +22,7 @@ from unshard.lightning import CheckpointCallback
 from unshard.torch import Checkpointer
 
 BATCHES = 4
+HAS_AVERAGING = Version(lightning.__version__) >= Version("2.6")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -173,6 +175,9 @@ class Usual(lightning.LightningModule):
         self.fail(self, "step")
         return loss
 
+    def on_train_epoch_start(self):
+        self.late.reset()
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.late.update(outputs["loss"])
         self.fail(self, "batch end")
@@ -198,9 +203,10 @@ def fit_usual(folder, fail=lambda module, hook: None, every=None, own_generator=
     generator = torch.Generator().manual_seed(1) if own_generator else None
     loaders = [torch.utils.data.DataLoader(rows, 6, shuffle, generator=generator) for shuffle in (True, False)]
     stopping = EarlyStopping("val_loss", min_delta=9, patience=9)
+    averaging = [lightning.pytorch.callbacks.WeightAveraging()] if HAS_AVERAGING else []
     trainer = lightning.Trainer(
         accelerator="cpu",
-        callbacks=[CheckpointCallback(folder, every), stopping, WeightAveraging()],
+        callbacks=[CheckpointCallback(folder, every), stopping, *averaging],
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,

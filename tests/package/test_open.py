@@ -145,6 +145,20 @@ def test_errors_name_keywords_and_leave_paths_alone(tmp_path):
         unshard.convert(source_of(ZERO), tmp_path / "other", stage=2)
 
 
+def test_reading_names_keywords_and_the_function_that_takes_them(tmp_path):
+    weights = torch.nn.Linear(2, 2).state_dict()
+    torch.save({"teacher": weights, "student": weights}, tmp_path / "--tag")
+    model = torch.nn.Linear(2, 2)
+    for read in (unshard.open, lambda src: unshard.torch.load_into(model, src)):
+        with pytest.raises(unshard.Error) as caught:
+            read(tmp_path / "--tag")
+        assert "/--tag" in caught.value.message and "--" not in caught.value.hint
+        assert re.search(r'to key=: .*key="\." .*\(unshard.open takes key=\)$', caught.value.hint)
+    torch.save({"model": weights, "ema": weights}, tmp_path / "two.pt")
+    with pytest.warns(UserWarning, match="; key= can pick another"):
+        unshard.open(tmp_path / "two.pt")
+
+
 def test_every_command_is_a_function(tmp_path, capfd):
     source = source_of(ZERO)
     assert unshard.inspect(source)["world"] == 3

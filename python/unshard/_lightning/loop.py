@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .._errors import Error
+from .._frameworks.lightning import is_2_4
 from ..torch import _metrics, _random
 from ..torch._model import entries
 from ..torch._shards import as_bytes, local
@@ -45,9 +46,9 @@ class Loop:
     """Calls `on_moment` at each new one, and `on_end` before the hooks that end the fit."""
 
     def __init__(
-        self, trainer: Any, on_moment: Callable[[Moment], None], on_end: Callable[[], None], replay_data: bool
+        self, pl: Any, trainer: Any, on_moment: Callable[[Moment], None], on_end: Callable[[], None], replay_data: bool
     ) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
+        self._pl, self._trainer, self._module = pl, trainer, trainer.lightning_module
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._on_moment, self._on_end, self._replay_data = on_moment, on_end, replay_data
         self.moment: Moment | None = None
@@ -66,12 +67,27 @@ class Loop:
             (self._fit, "on_advance_end", self._end_epoch),
             (self._fit, "on_run_end", self._end_fit),
         ]
+        if is_2_4(pl):
+            self._wrapped.append((self._fit, "on_advance_start", self._start_epoch))
         for loop, name, wrapper in self._wrapped:
             setattr(loop, name, functools.partial(wrapper, getattr(loop, name)))
 
     def release(self) -> None:
         for loop, name, _ in self._wrapped:
             vars(loop).pop(name, None)
+
+    def _start_epoch(self, original: Callable[[], None]) -> None:
+        """The resumed epoch has been counted and has had its start hooks, which may reset what was just restored."""
+        if self.resumed is None:
+            original()
+            return
+        progress = self._fit.epoch_progress
+        progress.load_state_dict(self.resumed["loops"]["fit_loop"]["epoch_progress"])
+        self._fit.setup_data()
+        for loader in self._fit._combined_loader.flattened:
+            self._pl.loops.fit_loop._set_sampler_epoch(loader, progress.current.processed)
+        if bar := self._trainer.progress_bar_callback:
+            bar.on_train_epoch_start(self._trainer, self._module)
 
     def _run_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
         if self.resumed is None:
@@ -189,7 +205,8 @@ class Loop:
         # Only now, since making and reading the data loader's iterator draws from the generators.
         self._restore_random(self.resumed.get("random"))
         self._epoch.restarting = self._fit._restarting = False
-        self._epoch.on_iteration_done()
+        if not is_2_4(self._pl):
+            self._epoch.on_iteration_done()
         self._is_at_moment = True
         logged.restore(self._trainer, self._module, self.resumed["logged"])
         if phase == "batch":

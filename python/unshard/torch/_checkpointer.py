@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .. import _native
+from .._command import naming_keywords
 from .._errors import Error, inert
 from .._paths import Path, location
 from .._records import Keeping
@@ -21,7 +22,7 @@ from ._board import Board
 from ._collector import without_collection
 from ._holdings import number_for
 from ._load import Device
-from ._model import Model, as_module
+from ._model import Model, as_module, check_private_api
 from ._peers import Peers, attempt, value_of
 from ._pending import PendingSave
 from ._restore import Restore, Targets, names_of_all
@@ -81,7 +82,7 @@ class Checkpointer:
         self._snapshot: Snapshot | None = Snapshot()
         self._pending: list[PendingSave] = []
         self._repeats: collections.Counter[tuple[int, int, bool]] = collections.Counter()
-        self._is_closed = False
+        self._is_closed = self._has_checked_api = False
         self._process = os.getpid()
 
     def save(
@@ -103,8 +104,14 @@ class Checkpointer:
         """
         with without_collection():
             module = None if model is None else as_module(model)
+            job_state = _stateful.sort_out(state)
+            if not self._has_checked_api:
+                for each in (module, *job_state.modules.values()):
+                    if each is not None:
+                        check_private_api(each)
+                self._has_checked_api = module is not None
             rank_state = {"per_rank": per_rank, "metrics": {} if module is None else _metrics.capture(module)}
-            wanted = Wanted(module, _wrapped.unwrap(optimizer), _stateful.sort_out(state), extra, rank_state)
+            wanted = Wanted(module, _wrapped.unwrap(optimizer), job_state, extra, rank_state)
             return self._save(_as_step(step), wanted, alone)
 
     @without_collection()
@@ -207,10 +214,11 @@ class Checkpointer:
         targets, names = made[0]
         self._writer.division.is_uneven |= len(set(numbers)) > 1
         restore = Restore(targets, names_of_all(self._peers, names, list(numbers)))
-        if path is None:
-            found = self._resumer.newest(restore.read, any(have_optimizers))
-        else:
-            found = (self._resumer.read if only_reads else self._resumer.chosen)(path, restore.read)
+        with naming_keywords():
+            if path is None:
+                found = self._resumer.newest(restore.read, any(have_optimizers))
+            else:
+                found = (self._resumer.read if only_reads else self._resumer.chosen)(path, restore.read)
         if found is None:
             return None
         for outcome in self._peers.gather(attempt(restore.finish)):

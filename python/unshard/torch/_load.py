@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from .._checkpoint import Checkpoint, Path, open
+from .._command import naming_keywords
 from .._errors import Error, MismatchError, inert, listing
 from .._native import Saved, bare_name
 from .._tensor import Tensor
 from . import _meta, _metrics, _names, _own, _published
 from ._collector import without_collection
-from ._model import Entry, entries, modules
+from ._model import Entry, check_private_api, entries, is_from_transformers, modules
 from ._optimizer import OptimizerLoad
 from ._revive import revive
 from ._shards import as_bytes, check_plain, dtype_name, is_dtensor, shards, whole_shape
@@ -63,12 +64,13 @@ def load_into(
         raise Error(f"`model` must be a torch.nn.Module, not a {type(model).__name__}", hint=hint)
     if isinstance(src, Checkpoint) and tables is not None:
         raise Error("`tables` does not apply to a checkpoint that is open", hint="pass it to unshard.open")
-    checkpoint = _published.as_live(model, src if isinstance(src, Checkpoint) else open(src, tables=tables))
-    transfer = Transfer(checkpoint)
-    with without_collection():
-        load = Load(model, checkpoint, unwrap(optimizer), strict, Elsewhere())
-        loaded: Loaded = load.run(transfer, device)
-    transfer.run()
+    with naming_keywords():
+        checkpoint = _published.as_live(model, src if isinstance(src, Checkpoint) else open(src, tables=tables))
+        transfer = Transfer(checkpoint)
+        with without_collection():
+            load = Load(model, checkpoint, unwrap(optimizer), strict, Elsewhere())
+            loaded: Loaded = load.run(transfer, device)
+        transfer.run()
     return loaded
 
 
@@ -79,6 +81,7 @@ class Load:
     def __init__(
         self, model: nn.Module, checkpoint: Checkpoint, optimizers: list[Unwrapped], strict: bool, elsewhere: Elsewhere
     ) -> None:
+        check_private_api(model)
         self._model, self._step = model, checkpoint.step
         checkpoint = _own.as_this_rank_had_it(checkpoint)
         self._plan = plan = _Plan(model, checkpoint, [each.whole for each in optimizers], elsewhere.weights)
@@ -165,7 +168,7 @@ class _Plan:
         state = {bare: name for name in self._checkpoint._index.state for bare in (name, bare_name(name))}
         prefixes = (getattr(module, "base_model_prefix", None) for _, module in modules(self._model))
         base_prefix = next(filter(None, prefixes), None)
-        theirs = state | {name: name for name in weights}
+        theirs = state | _published.live_spellings(self._model, ours, weights)
         matched = {name: theirs[other] for name, other in _names.match(ours, theirs, base_prefix).items()}
         if self._weights.keys() <= matched.keys() or weights.keys() <= set(matched.values()):
             return matched
@@ -181,7 +184,11 @@ class _Plan:
         if not any(hasattr(module, "tie_weights") for module in self._model.modules()):
             ours = {other: name for name, other in self.sources.items() if weights[name].value.is_meta}
             pairs += [(ours[alias], ours[owner]) for alias, owner in tied.items() if alias in ours and owner in ours]
+        saved_names = {id(weights[name].value): name for name in self.sources}
         for alias, owner in pairs:
+            if owner not in self.sources and weights[owner].value is not weights[alias].value:
+                # A module that several parents share, as T5's embedding, is saved under one of its names.
+                owner = saved_names.get(id(weights[owner].value), owner)
             found = [self.sources[name] for name in (owner, alias) if name in self.sources]
             first, second = weights[owner].value, weights[alias].value
             # Some formats store a tied weight twice, unmarked.
@@ -311,6 +318,11 @@ def _declared_ties(model: nn.Module, weights: dict[str, Entry]) -> dict[str, str
     """The ties that transformers models ask for, by second name."""
     ties: dict[str, str] = {}
     names = {(id(entry.module), entry.attribute): name for name, entry in weights.items()}
+    root = next(((prefix, module) for prefix, module in modules(model) if is_from_transformers(module)), None)
+    if root and not hasattr(root[1], "all_tied_weights_keys") and any(e.value.is_meta for e in weights.values()):
+        # transformers 4 has no list of them, and ties more than the embeddings, such as the bias of BERT's head.
+        prefix, module = root
+        ties |= {prefix + alias: prefix + owner for alias, owner in _meta.ties_made_by(module).items()}
     for prefix, module in modules(model):
         if hasattr(module, "all_tied_weights_keys"):
             ties |= {prefix + alias: prefix + owner for alias, owner in module.all_tied_weights_keys.items()}

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._model import fsdp_modules, modules
+from ._constructed import construct_again, counterpart
+from ._model import fsdp_modules, is_from_transformers, modules
 from ._shards import is_dtensor
 
 OWN_INITIALISERS = ("reset_buffers", "reset_parameters", "init_weights", "rope_init")
@@ -72,7 +73,23 @@ def rebuild_transient(model: nn.Module) -> tuple[Rebuilt, list[str]]:
     for owner in prefixes:
         for initialise in _own_initialisers(owner) if owner._modules and any(lost.values()) else ():
             rebuild(owner, owner.named_modules(), initialise)
+    # The innermost model first, as it is the quickest to construct.
+    for start, owner in reversed(named):
+        inside = [module for module, names in lost.items() if names and prefixes[module].startswith(start)]
+        if inside and is_from_transformers(owner) and (twin := construct_again(owner)) is not None:
+            rebuilt += _take_from(twin, {module: prefixes[module].removeprefix(start) for module in inside}, lost)
     return rebuilt, sorted(prefixes[module] + name for module, names in lost.items() for name in names)
+
+
+def _take_from(twin: nn.Module, paths: dict[nn.Module, str], lost: dict[nn.Module, list[str]]) -> Rebuilt:
+    """Takes the names that it finds out of `lost`."""
+    found: Rebuilt = []
+    for module, path in paths.items():
+        for name in list(lost[module]):
+            if (value := counterpart(twin, path, module, name)) is not None:
+                found.append((module, name, value))
+                lost[module].remove(name)
+    return found
 
 
 def _transient(module: nn.Module) -> list[str]:
@@ -118,6 +135,23 @@ def _attempt(module: nn.Module, names: list[str], initialise: Callable[[Any], An
         results.append({name: operator.attrgetter(name)(double) for name in names})
     first, second = results
     return {name: first[name] for name in names if not first[name].is_meta and torch.equal(first[name], second[name])}
+
+
+def ties_made_by(model: nn.Module) -> dict[str, str]:
+    """What the model's `tie_weights` would tie, by second name. The model is not changed."""
+
+    def parameters() -> dict[str, Any]:
+        return {prefix + name: p for prefix, module in modules(double) for name, p in module._parameters.items()}
+
+    double = _stand_in(model)
+    before = parameters()
+    try:
+        double.tie_weights()
+    except Exception:
+        # It can count on a layer that a wrapper or a pipeline stage has replaced.
+        return {}
+    owners = {id(parameter): name for name, parameter in before.items() if parameter is not None}
+    return {name: owners[id(p)] for name, p in parameters().items() if owners.get(id(p), name) != name}
 
 
 def _stand_in(module: nn.Module) -> nn.Module:

@@ -10,6 +10,8 @@ from torch import nn
 
 from .. import _native
 from .._errors import Error
+from .._frameworks import torch as torch_api
+from .._frameworks import torchmetrics as torchmetrics_api
 from ._shards import as_bytes, local
 
 Model: TypeAlias = nn.Module | Sequence[nn.Module]
@@ -56,6 +58,23 @@ class _Traits(NamedTuple):
 def class_names(kind: type) -> frozenset[str]:
     """Of the class and its bases, which tells a framework's class without importing it."""
     return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def own_class(model: nn.Module) -> type:
+    """FSDP puts a class of its own around the model's."""
+    return next(kind for kind in type(model).__mro__ if "FSDPModule" not in class_names(kind))
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix") and hasattr(getattr(module, "config", None), "to_json_string")
+
+
+def check_private_api(model: nn.Module) -> None:
+    """Raises unless the frameworks have all that saving this model needs, and all that loading it does."""
+    # One of each class is enough.
+    samples = {type(module): module for module in model.modules()}.values()
+    torch_api.check_modules(samples)
+    torchmetrics_api.check_modules(samples)
 
 
 @functools.lru_cache(maxsize=1 << 16)

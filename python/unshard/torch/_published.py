@@ -1,7 +1,8 @@
 """Where transformers and PEFT publish a weight under another name, or in other pieces, than the live model's."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -10,8 +11,10 @@ from .. import _native
 from .._checkpoint import Checkpoint
 from .._errors import Error, MismatchError
 from . import _names
-from ._model import entries
+from ._model import entries, is_from_transformers, own_class
 from ._shards import whole_shape
+
+ADAPTER_PREFIX = "base_model.model."
 
 
 def without_adapters(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
@@ -23,7 +26,7 @@ def without_adapters(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
 
 def as_live(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as the architecture tables make it for this model, if more of its tensors fit then."""
-    root = next((module for module in model.modules() if _is_from_transformers(module)), None)
+    root = _root(model)
     if root is None or not isinstance(checkpoint._opened, _native.Opened):
         return checkpoint
     state = {name: entry.value for name, entry in entries(model).items() if entry.is_weight}
@@ -42,22 +45,51 @@ def as_live(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     return live if _count_fitting(shapes, live, root) > before else checkpoint
 
 
-def _is_from_transformers(module: nn.Module) -> bool:
-    return hasattr(type(module), "base_model_prefix") and hasattr(getattr(module, "config", None), "to_json_string")
+def _root(model: nn.Module) -> Any:
+    return next(filter(is_from_transformers, model.modules()), None)
+
+
+def live_spellings(model: nn.Module, ours: Collection[str], stored: Collection[str]) -> dict[str, str]:
+    """Each stored name by the one that transformers 4 loads it under, or by itself if as many pair up that way.
+
+    The tables have the live names of transformers 5, which differ, so the model is asked for its own rules.
+    """
+    same, root = {name: name for name in stored}, _root(model)
+    if not hasattr(root, "_fix_state_dict_key_on_load"):
+        return same
+    renamed = {_renamed_by(root, name): name for name in stored}
+    if renamed == same or len(renamed) < len(same):
+        return same
+    bare = without_adapters(model, ours)
+    return max(same, renamed, key=lambda names: len(_pairs(bare, names, root)))
+
+
+def _renamed_by(root: Any, name: str) -> str:
+    prefix = ADAPTER_PREFIX if name.startswith(ADAPTER_PREFIX) else ""
+    name = str(root._fix_state_dict_key_on_load(name.removeprefix(prefix))[0])
+    for pattern, replacement in getattr(root, "_checkpoint_conversion_mapping", {}).items():
+        if re.search(pattern, name):
+            return prefix + re.sub(pattern, replacement, name)
+    return prefix + name
+
+
+def _pairs(ours: Collection[str], theirs: Collection[str], root: Any) -> dict[str, str]:
+    try:
+        return _names.match(ours, theirs, root.base_model_prefix)
+    except MismatchError:
+        return {}
 
 
 def _config_of(root: Any) -> str:
-    """With the model's own class as the architecture. FSDP puts one of its own in front."""
-    kind = next(kind for kind in type(root).__mro__ if not kind.__name__.startswith("FSDP"))
-    return json.dumps(json.loads(root.config.to_json_string(use_diff=False)) | {"architectures": [kind.__name__]})
+    """With the model's own class as the architecture."""
+    config = json.loads(root.config.to_json_string(use_diff=False))
+    return json.dumps(config | {"architectures": [own_class(root).__name__]})
 
 
 def _count_fitting(shapes: dict[str, tuple[int, ...]], checkpoint: Checkpoint, root: Any) -> int:
-    try:
-        matched = _names.match(shapes, checkpoint.weights, root.base_model_prefix)
-    except MismatchError:
-        return 0
-    return sum(shapes[name] == checkpoint.weights[other].shape for name, other in matched.items())
+    stored = live_spellings(root, shapes, checkpoint.weights)
+    matched = _pairs(shapes, stored, root)
+    return sum(shapes[name] == checkpoint.weights[stored[other]].shape for name, other in matched.items())
 
 
 def obsolete(model: nn.Module) -> list[str]:

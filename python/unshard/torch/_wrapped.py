@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from .._errors import Error
+from .._frameworks.torch import check_zero_optimizer
 from ._model import class_names
 
 Optimizers: TypeAlias = (
@@ -30,8 +31,10 @@ def unwrap(optimizer: Any) -> list[Unwrapped]:
     classes = class_names(optimizer.__class__)
     if classes & {"AcceleratedOptimizer", "LightningOptimizer"}:
         return unwrap(optimizer.optimizer)
-    if "ZeroRedundancyOptimizer" in classes and not optimizer._overlap_with_ddp:
-        return [Unwrapped(optimizer.optim, optimizer)]
+    if "ZeroRedundancyOptimizer" in classes:
+        check_zero_optimizer(optimizer)
+        if not optimizer._overlap_with_ddp:
+            return [Unwrapped(optimizer.optim, optimizer)]
     if members := _members(optimizer):
         return unwrap(members)
     if classes & {"ZeroRedundancyOptimizer", "ZeROOptimizer"} or not isinstance(optimizer, torch.optim.Optimizer):
