@@ -23,7 +23,7 @@ def test_each_example_runs_and_resumes(example, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_loop_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    program = [ROOT / "tests/package/cpu_streams.py", ROOT / "examples/training_loop.py"]
+    program = [ROOT / "tests/package/old_torch_on_cpu.py", ROOT / "examples/training_loop.py"]
     subprocess.run(
         [*torchrun, f"--master-port={free_port()}", *program, tmp_path, "10"],
         check=True,

@@ -5,6 +5,7 @@ All four must give the same values, state, warnings and refusals. What the right
 
 import dataclasses
 import json
+import re
 import warnings
 
 import numpy
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def worded(text):
-    """The commands' functions name keywords where the other doors name flags."""
-    return text and with_keywords(text, flags_of("convert"))
+    """Python names keywords where a result names flags, and reading adds which function takes them."""
+    return text and re.sub(r" \(unshard\.\w+ takes [^)]*\)$", "", with_keywords(text, flags_of("convert")))
 
 
 def outcome(door, *args, **options):

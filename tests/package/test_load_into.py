@@ -99,7 +99,7 @@ def test_a_weight_that_is_stored_twice_is_tied_only_if_it_is_equal(tmp_path):
 
 def test_published_experts_fill_fused_weights_in_any_placement():
     source = source_of("pytorch/hf-mixtral")
-    wanted = AutoModelForCausalLM.from_pretrained(source).state_dict()
+    wanted = AutoModelForCausalLM.from_pretrained(source, dtype="auto").state_dict()
 
     def work(rank):
         for dim in (0, 1, 2):
@@ -298,14 +298,19 @@ def test_each_rank_reads_its_own_part_of_any_placement(tmp_path):
     tensors = {"large": torch.randn(2048, 1024), "odd": torch.randn(9, 7), "even": torch.randn(16, 3)}
     torch.save(tensors, tmp_path / "model.pt")
 
+    # torch 2.6 always scatters, and makes strided shards only of even sizes.
+    is_old = torch.__version__ < "2.7"
+    locally = {} if is_old else {"src_data_rank": None}
+
     def work(rank):
         mesh = init_device_mesh("cpu", (2, 2))
         placements = [(Shard(0), Shard(0)), (Shard(1), Shard(0)), (Replicate(), Shard(1))]
         placements += [(_StridedShard(0, split_factor=2), other) for other in (Shard(0), Replicate())]
         for placement in placements:
-            names = ["even"] if placement is placements[-1] else ["odd", "even"]
+            is_even = placement is placements[-1] or (placement is placements[-2] and is_old)
+            names = ["even"] if is_even else ["odd", "even"]
             names += ["large"] * (placement is placements[0])
-            wanted = {name: distribute_tensor(tensors[name], mesh, placement, src_data_rank=None) for name in names}
+            wanted = {name: distribute_tensor(tensors[name], mesh, placement, **locally) for name in names}
             model = nn.ParameterDict({name: torch.zeros_like(tensor) for name, tensor in wanted.items()})
             before = bytes_read()
             load_into(model, tmp_path / "model.pt", strict=False)

@@ -48,6 +48,11 @@ class Container(torch.optim.Optimizer):
         raise AssertionError("this would take a step")
 
 
+def microbatch_loss(output, target):
+    """torch 2.6 sums the gradients of the microbatches, where later versions take their mean."""
+    return nn.functional.mse_loss(output, target) / (MICROBATCHES if torch.__version__ < "2.7" else 1)
+
+
 class Job:
     """`stages` stages, dealt out in turn to `ranks` ranks. Any further ranks shard each stage with FSDP."""
 
@@ -65,7 +70,7 @@ class Job:
             own = [PipelineStage(p, at, stages, torch.device("cpu"), group=group) for p, at in zip(self.parts, indexes)]
             self.is_first, self.is_last = own[0].is_first, own[-1].is_last
             kind, own = (ScheduleGPipe, own[0]) if len(own) == 1 else (ScheduleInterleaved1F1B, own)
-            self.schedule = kind(own, MICROBATCHES, nn.functional.mse_loss)
+            self.schedule = kind(own, MICROBATCHES, microbatch_loss)
 
     def train(self, steps):
         for step in steps:

@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-import cpu_streams  # noqa: F401
+import old_torch_on_cpu  # noqa: F401
 import torch
 import torch.distributed as dist
 from support import flip_bit
