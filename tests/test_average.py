@@ -158,3 +158,22 @@ def test_what_cannot_be_averaged_is_refused(steps, tmp_path, out):
     # No source may be replaced, though only the last is converted.
     refused(*two, two[0], "--force")
     assert not out.exists()
+
+
+@pytest.mark.parametrize(("newest", "has_optimizer"), [("step_10.pt", False), ("last.pt", True)])
+def test_a_forgotten_destination_does_not_replace_the_newest_checkpoint(newest, has_optimizer, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model.state_dict()}
+    if has_optimizer:
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        state["optimizer"] = optimizer.state_dict()
+    files = [tmp_path / name for name in ("step_8.pt", "step_9.pt", newest)]
+    for file in files:
+        torch.save(state, file)
+    before = files[-1].read_bytes()
+    assert "the last argument is the destination" in refused(*files, "--force")
+    assert files[-1].read_bytes() == before
+    for _ in range(2):
+        run("average", *files, tmp_path / "mean.pt", "--force")

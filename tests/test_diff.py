@@ -126,3 +126,10 @@ def test_damage_and_bad_bounds_are_errors_not_differences(copy_of):
     run("diff", source, file, "--atol", "-1", status=2)
     flip_bit(file, member_range(file, "data/0").start)
     assert "checksum" in run("diff", source, file, status=2).stderr
+
+
+def test_masters_against_a_rounded_model_point_to_the_stored_weights(out):
+    source = source_of("deepspeed/trainer-llama-zero2-w2")
+    run("convert", source, out, "--dtype=model")
+    assert "--weights stored" in run("diff", source, out, status=1).stdout
+    run("diff", source, out, "--weights=stored")

@@ -68,6 +68,11 @@ def test_shifted_masters_are_refused_and_the_stored_weights_offered(out):
     assert_same(read_weights(out), {name: tensor.bfloat16() for name, tensor in wanted.items()})
 
 
+def test_verify_tells_of_shifted_masters_once():
+    result = run("verify", CORRUPT / "ckpt", status=1)
+    assert (result.stdout + result.stderr).count("does not round to the stored weight") == 1
+
+
 @pytest.mark.parametrize(
     ("case", "path"),
     [
@@ -251,3 +256,9 @@ def test_dequantised_values_are_cast_as_torch_casts_them(out):
         run("convert", CASES / "msamp-plain-o2/ckpt", out, "--dtype", flag, "--force")
         wanted = load_file(CASES / "msamp-plain-o2/expected/weights.safetensors")
         assert_same(read_weights(out), {name: tensor.to(dtype) for name, tensor in wanted.items()})
+
+
+def test_megatrons_names_in_a_trainers_files_are_warned_of(tmp_path):
+    assert "--names live" in run("convert", LLAMA / "ckpt", tmp_path / "own", "--to=trainer").stderr
+    live = run("convert", LLAMA / "ckpt", tmp_path / "live", "--to=trainer", "--names=live")
+    assert "Megatron's names" not in live.stderr

@@ -212,7 +212,7 @@ def test_missing_and_spare_tensors(dense, out):
 
 
 def test_what_cannot_be_meant_is_refused(dense, out):
-    assert "0 experts" in refusal(dense, out, TO, "--ep=2")
+    assert "no experts" in refusal(dense, out, TO, "--ep=2")
     assert "--ep 3" in refusal(source_of(MOE), out, TO, "--ep=3")
     assert "only to --to megatron-dist" in refusal(dense, out, "--number-layers")
     (dense / "config.json").unlink()

@@ -116,6 +116,7 @@ def test_a_delta_moves_with_its_base_and_asks_for_one_that_has_moved(steps, tmp_
     )
     assert "no longer at" in refusal(delta, out)
     assert "--delta-from" in run("verify", delta, status=2).stderr
+    assert "put its base back" in refusal(delta, out, "--to=unshard")
     assert run_json("inspect", delta)["delta"] == {
         "base": str(tmp_path / "far" / "old.safetensors"),
         "depth": None,
@@ -240,3 +241,13 @@ def test_a_base_may_have_the_other_spelling(tmp_path, out):
     assert_same(values_in(out), model.state_dict())
     apply_delta(old, out)
     assert_same(old.state_dict(), model.state_dict())
+
+
+def test_a_delta_without_its_base_is_not_resumable(copy_of, tmp_path):
+    saves, delta = copy_of("deepspeed/zero2-bf16-two-tags-w2"), tmp_path / "deltas" / "10"
+    run("convert", saves / "global_step10", delta, "--to=unshard", "--delta-from", saves / "global_step9")
+    assert run_json("verify", delta, "--quick")["resumable"]
+    shutil.rmtree(saves / "global_step9")
+    checked = run_json("verify", delta, "--quick")
+    assert not checked["resumable"] and "no longer at" in checked["warnings"][0]
+    run("latest", delta.parent, "--resumable", status=1)

@@ -166,7 +166,8 @@ def test_a_trainer_folder_comes_out_whole(copy_of, out):
 
 
 @pytest.mark.parametrize(
-    ("world", "advice"), [(1, "1 x 6 or 2 x 3 or 3 x 2 or 6 x 1"), (2, "1 x 3 or 3 x 1"), (4, "there are none")]
+    ("world", "advice"),
+    [(1, "1 x 6 or 2 x 3 or 3 x 2 or 6 x 1"), (2, "1 x 3 or 3 x 1"), (4, "cannot be split over 4 ranks")],
 )
 def test_the_trainer_is_told_how_to_keep_its_global_batch(world, advice, out):
     warning = run("convert", source_of(TRAINER), out, "--to=zero", f"--world={world}").stderr

@@ -290,3 +290,8 @@ def test_saves_in_an_inner_folder_are_the_runs_for_every_command(steps, tmp_path
     (project := tmp_path / "project").mkdir()
     steps.rename(project / "checkpoints")
     assert run_json("inspect", project)["step"] == 5
+
+
+def test_rounding_a_finished_model_is_announced(copy_of):
+    plan = run_json("slim", copy_of("pytorch/hf-trainer"), "--keep-resumable=0", "--dtype=bf16")
+    assert "their old values are gone" in plan["checkpoints"][-1]["notes"][0]

@@ -124,10 +124,11 @@ def test_the_moving_average_is_published_with_its_tie(run_of, out):
     assert "ema.decay_0p5" in run("inspect", step, "--key=ema.decay_0p9", status=2).stderr
 
 
-def test_a_megatron_run_goes_on_in_torchtitan_with_its_moments(tmp_path, out):
+@pytest.mark.parametrize("is_config_given", [True, False])
+def test_a_megatron_run_goes_on_in_torchtitan_with_its_moments(is_config_given, tmp_path, out):
     case = "megatron/mcore-dist-llama-tp2pp2"
     model = FIXTURES / case / "expected" / "hf"
-    summary = run_json("convert", source_of(case), out, "--to=torchtitan", "--config", model)
+    summary = run_json("convert", source_of(case), out, "--to=torchtitan", *["--config", model] * is_config_given)
     resumed = call("load", out, out, resumes=True, dp=2)
     assert_same(resumed["weights"], read_weights(model))
     assert_close(resumed["logits"], model)

@@ -26,6 +26,12 @@ def test_other_words_for_a_flag_s_value(tmp_path, typed, plain):
     assert snapshot(tmp_path / "typed") == snapshot(tmp_path / "plain")
 
 
+@pytest.mark.parametrize("typed", ["fp8", "float8_e4m3fn"])
+def test_eight_bits_as_a_dtype_lead_to_quantize(typed, out):
+    error = run("convert", ZERO, out, "--dtype", typed, status=2).stderr
+    assert "--quantize fp8-block" in error and "similar value" not in error
+
+
 def test_a_tilde_and_a_file_address(copy_of, tmp_path, out):
     saved = copy_of("pytorch/hf-single", "my model")
     run("convert", saved.as_uri(), "~/Model.SafeTensors", env=os.environ | {"HOME": str(tmp_path)}, cwd=out.parent)
@@ -115,3 +121,7 @@ def test_a_cut_side_file_is_a_finding_and_is_not_copied(copy_of, out, name, text
     assert name in run_json("verify", saved, status=1)["findings"][0]["file"]
     assert name in refusal(saved, out)
     run("convert", saved, out, "--to=safetensors")
+
+
+def test_a_key_for_a_file_with_one_model(out):
+    assert "leave --key out" in refusal(source_of("pytorch/torch-state-dict"), out, "--key=ema")

@@ -28,7 +28,7 @@ const FAILED: u8 = 2;
 
 /// Runs the command line `args`, whose first word is the program, and returns the exit status.
 pub fn run(args: Vec<OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(&args) {
+    let cli = match Cli::try_parse_from(&args).map_err(convert::with_tip_for_fp8) {
         Ok(cli) => cli,
         Err(usage) => return report_usage(&usage, args.iter().any(|arg| arg == "--json")),
     };

@@ -8,10 +8,11 @@ use crate::printer::inert;
 use crate::sizes;
 
 /// The keys of what DeepSpeed keeps for itself, which mean nothing to most of its users.
-const DEEPSPEEDS_KEYS: [&str; 8] = [
+const DEEPSPEEDS_KEYS: [&str; 9] = [
     "loss_scaler",
     "dynamic_loss_scale",
     "overflow",
+    "clip_grad",
     "ds_config",
     "ds_version",
     "skipped_steps",

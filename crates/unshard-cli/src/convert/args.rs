@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, ValueEnum, ValueHint};
 use unshard::{
     AverageOptions, ConvertOptions, DsToUniversalOptions, Names, Precision, Quantization, Target, TorchtitanLayout,
@@ -50,6 +51,17 @@ choices!(Dtype for Precision {
 choices!(Spelling for Names { Published, Live, });
 choices!(Copies for Weights { Master, Stored, });
 choices!(Scheme for Quantization { Fp8Block, Fp8Channel, });
+
+/// For `--dtype fp8`, clap would suggest `fp16`, which is near in spelling alone.
+pub fn with_tip_for_fp8(mut usage: clap::Error) -> clap::Error {
+    let text = |kind| usage.get(kind).map(ToString::to_string).unwrap_or_default();
+    if text(ContextKind::InvalidArg).starts_with("--dtype") && text(ContextKind::InvalidValue).contains('8') {
+        let tip = "8 bits need scales; convert writes them with '--quantize fp8-block' or '--quantize fp8-channel'";
+        usage.remove(ContextKind::SuggestedValue);
+        usage.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    usage
+}
 
 /// The layouts of two targets, which share one flag.
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,7 +3,7 @@
 mod args;
 mod report;
 
-pub use args::Dtype;
+pub use args::{Dtype, with_tip_for_fp8};
 
 use std::ops::ControlFlow;
 use std::time::Instant;

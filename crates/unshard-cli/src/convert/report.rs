@@ -52,7 +52,7 @@ pub fn summary(summary: &Summary, elapsed: Duration) -> Vec<String> {
     lines.0
 }
 
-/// How the output is loaded. The notes say so for the targets whose loaders need settings.
+/// How the output is loaded. Where a loader needs settings, the notes have given them.
 fn next_step(summary: &Summary) -> Option<&'static str> {
     let has = |name: &str| summary.files.iter().any(|file| file.name == name);
     Some(match summary.target {
@@ -68,6 +68,8 @@ fn next_step(summary: &Summary) -> Option<&'static str> {
             "pass the folder to DeepSpeed's load_checkpoint, or to Lightning's ckpt_path"
         }
         Target::Dcp => "pass the folder to torch.distributed.checkpoint.load",
+        Target::MegatronDist => "start Megatron with the flags above, and with this folder for DST",
+        Target::Torchtitan | Target::Verl => "start the job with the settings above",
         Target::Unshard => "pass the folder to any unshard command, or to unshard.torch.load_into",
         _ => return None,
     })

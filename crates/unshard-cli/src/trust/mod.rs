@@ -102,7 +102,9 @@ pub fn run(command: Command, printer: &Printer) -> unshard::Result<u8> {
             options.quick = quick;
             options.allow_misfit = allow_misfit;
             let verification = watched(printer, |report| unshard::verify(&src, &options, report))?;
-            printer.warnings(&verification.warnings);
+            // A reader warns of the state that it cannot use, and here that is a finding too.
+            let is_finding = |text: &str| verification.findings.iter().any(|finding| text.ends_with(&finding.message));
+            printer.warnings(&Vec::from_iter(verification.warnings.iter().filter(|text| !is_finding(text)).cloned()));
             printer.result(&verification, || report::verification(&verification)).map(|()| status(verification.ok))
         }
         Command::Diff(args) => {

@@ -32,6 +32,10 @@ pub fn verification(verification: &Verification) -> Vec<String> {
     let verdict = match (verification.ok, verification.resumable) {
         (false, _) => format!("DAMAGED, {}; do not resume from it", plural(findings.len(), "finding")),
         (true, true) => format!("{sound}; it can resume training"),
+        // The warning may be of a delta's missing base, and such a delta can hold more than weights.
+        (true, false) if verification.quick && !verification.warnings.is_empty() => {
+            format!("{sound}; training cannot resume from it")
+        }
         (true, false) => format!("{sound}; it holds weights only"),
     };
     lines.field("Verdict", verdict);

@@ -22,7 +22,7 @@ pub fn blind_spots(checkpoint: &Checkpoint) -> Vec<String> {
         spots.push("a file from another save of the same model: the files record no step");
     }
     if checkpoint.weights.values().any(|weight| weight.stored_is_derived) {
-        spots.push("a shard of another run at the same step: there is no second copy of the weights to compare");
+        spots.push("whether all shards are of one run, as there is no second copy of the weights to compare");
     }
     spots.into_iter().map(str::to_owned).collect()
 }

@@ -5,7 +5,7 @@ use super::deepspeed::write::{self as deepspeed, Form};
 use super::trainer::{self, Arrangement};
 use super::{hf, megatron, torch, torchtitan, unshard, verl};
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Format, Plan, TorchtitanLayout};
+use crate::checkpoint::{Checkpoint, Dialect, Format, Plan, TorchtitanLayout};
 use crate::training::{self, adam, groups, ranks};
 
 /// What to write.
@@ -90,7 +90,11 @@ pub fn plan(checkpoint: &mut Checkpoint, request: &Request) -> Result<Plan> {
             verl::write::add(checkpoint, world, request.is_order_given, &mut plan)?;
         }
         Output::Torchtitan(layout) => {
+            // Megatron's arguments are never written here, whatever classes they name, but they say what the model is.
+            let is_megatrons = checkpoint.dialect == Dialect::Megatron;
+            let arguments = is_megatrons.then(|| checkpoint.state.shift_remove_entry("args")).flatten();
             generalise(checkpoint, request, &mut plan);
+            checkpoint.state.extend(arguments);
             let chunking = Chunking { world: world.unwrap_or(1), file_limit };
             torchtitan::write::add(checkpoint, *layout, chunking, &mut plan)?;
         }

@@ -156,8 +156,13 @@ impl<'a> Survey<'a> {
         let mut path = Path::new();
         match follow(root, key, &mut path).filter(|model| model.holds_array()) {
             Some(model) => Ok((path, model)),
-            None => Err(Error::not_found(format_args!("there are no tensors under the key `{key}`"))
-                .hint(format_args!("pass one of these to --key: {}", self.choices()))),
+            None => {
+                let hint = match self.choices() {
+                    only if only == TOP => "there is only one model, so leave --key out".to_owned(),
+                    choices => format!("pass one of these to --key: {choices}"),
+                };
+                Err(Error::not_found(format_args!("there are no tensors under the key `{key}`")).hint(hint))
+            }
         }
     }
 

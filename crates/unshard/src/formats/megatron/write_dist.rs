@@ -149,6 +149,7 @@ fn expert_ranks(checkpoint: &Checkpoint, job: &Job, args: &Value, experts: u64) 
     match job.expert_ranks {
         None => Ok(args.get("expert_model_parallel_size").as_u64().unwrap_or(if has_group { 2 } else { 1 })),
         Some(ranks) if ranks == 1 || experts > 0 && experts.is_multiple_of(ranks) => Ok(ranks),
+        Some(_) if experts == 0 => Err(Error::invalid("this model has no experts").hint("leave --ep out")),
         Some(ranks) => Err(Error::invalid(format_args!("{experts} experts cannot be shared over --ep {ranks}"))
             .hint("pass a size that divides the number of experts, or leave --ep out")),
     }

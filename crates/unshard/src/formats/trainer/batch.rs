@@ -49,12 +49,10 @@ fn pairs(batch: u64, world: u64) -> Vec<(u64, u64)> {
 }
 
 fn how_to_keep(batch: u64, world: Option<u64>) -> String {
-    let Some(world) = world else { return "and --world lists the settings that keep it".to_owned() };
+    let Some(world) = world else { return "so pass --world N to see the settings that keep it".to_owned() };
     let pairs: Vec<_> = pairs(batch, world).iter().map(|(micro, steps)| format!("{micro} x {steps}")).collect();
     if pairs.is_empty() {
-        return format!(
-            "and of the micro-batch and accumulation pairs that keep it with a world size of {world} there are none"
-        );
+        return format!("which cannot be split over {world} ranks");
     }
     format!(
         "so with a world size of {world} set the micro-batch and the accumulation (per_device_train_batch_size x \

@@ -156,7 +156,7 @@ pub fn vocabulary(comparison: &mut Comparison, checkpoint: &mut Checkpoint, plan
     let same_class = Model::all_of(checkpoint)?.into_iter().find(|model| model.class() == comparison.model.class());
     match same_class.map(|model| Comparison::new(model, checkpoint)).filter(|grown| grown.misshapen.is_empty()) {
         Some(grown) => {
-            plan.note(format_args!("the vocabulary has grown from {old} to {new}, and the config now says so"));
+            plan.note(format_args!("the config has {old} tokens and the weights {new}, so the config is corrected"));
             if has_padded {
                 plan.note(format_args!("{LOGITS_BIAS} has zeros for the new tokens"));
             }

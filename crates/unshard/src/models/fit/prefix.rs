@@ -24,7 +24,7 @@ pub fn drop_lone_prefix(checkpoint: &mut Checkpoint, plan: &mut Plan) -> Result<
     if checkpoint.weights.keys().any(|name| !name.starts_with(&prefix) && bare.contains(&**name)) {
         return Ok(());
     }
-    plan.note(format_args!("the model is under `{prefix}`, so that prefix leaves the names"));
+    plan.note(format_args!("the model is under `{prefix}`, so that prefix is removed from the names"));
     checkpoint.rename(|name| Some(name.strip_prefix(&prefix).unwrap_or(name).to_owned()))
 }
 

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use super::convert_with_progress;
 use crate::engine::Progress;
 use crate::error::listing;
-use crate::ops::options::{Averaging, ConvertOptions, Target};
-use crate::ops::runs;
+use crate::formats::Reading;
+use crate::ops::options::{Averaging, ConvertOptions, ReadOptions, Target};
 use crate::ops::summary::Summary;
+use crate::ops::{open, runs};
+use crate::storage::Place;
 use crate::{Error, Result};
 
 /// The options of [`average`].
@@ -45,6 +47,9 @@ pub fn average(
             .compare("at least 2", count)
             .hint("name them all before the destination, or name a run folder and add --last N"));
     }
+    if options.last.is_none() {
+        refuse_a_source_as_destination(&given, destination.as_ref())?;
+    }
     let (mut earlier, passed_over) = checkpoints(given, options)?;
     let ratios = ratios(options, count)?;
     let last = earlier.pop().unwrap_or_default();
@@ -57,6 +62,28 @@ pub fn average(
         summary.warnings.push(format!("--ema takes the checkpoints as oldest first, and their steps are {steps}"));
     }
     Ok(summary)
+}
+
+/// `average run/*.pt` makes the newest checkpoint the destination, which `--force` must not replace.
+fn refuse_a_source_as_destination(sources: &[PathBuf], destination: &Path) -> Result<()> {
+    let place = Place::new(destination)?;
+    let without_digits = |path: &Path| {
+        path.components().collect::<PathBuf>().to_string_lossy().replace(|c: char| c.is_ascii_digit(), "")
+    };
+    let is_of_the_series = sources.iter().any(|source| without_digits(source) == without_digits(destination));
+    // No output of `average` has an optimizer.
+    let has_optimizer = || {
+        let opened = open::survey(destination, &ReadOptions::default(), Reading::default());
+        opened.is_ok_and(|opened| opened.checkpoint.had_optimizer())
+    };
+    if is_of_the_series && (place.is_file() || place.is_folder()) || place.is_file() && has_optimizer() {
+        return Err(Error::exists(
+            "the last argument is the destination, but this seems to be a checkpoint to average",
+        )
+        .at(place)
+        .hint("add a destination after it; to replace it with the average, remove it first"));
+    }
+    Ok(())
 }
 
 /// The checkpoints to average, the oldest first, and warnings of those of a run that are passed over.

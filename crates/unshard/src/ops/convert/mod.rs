@@ -30,6 +30,7 @@ use super::options::{ConvertOptions, Names, ReadOptions, Target, TrainerLayout};
 use super::summary::Summary;
 use crate::checkpoint::{Checkpoint, Plan};
 use crate::engine::Progress;
+use crate::error::Cause;
 use crate::formats::dcp::write::Keys;
 use crate::formats::deepspeed::config_file;
 use crate::formats::deepspeed::write::{self as deepspeed, Form};
@@ -76,7 +77,13 @@ fn plan(source: &Path, destination: &Path, target: Target, options: &ConvertOpti
 
     // For our own format `--delta-from` is the output's base, and a source that is a delta finds its own.
     let delta_from = options.read.delta_from.clone().filter(|_| target != Target::Unshard);
-    let mut opened = open::open(source, &ReadOptions { delta_from, ..options.read.clone() }, wants(target, options))?;
+    let read = ReadOptions { delta_from, ..options.read.clone() };
+    let mut opened = open::open(source, &read, wants(target, options)).map_err(|error| match error.typed_cause() {
+        Some(Cause::NoBase) if target == Target::Unshard => {
+            error.hint("put its base back where it was; with --to unshard, --delta-from names the base of the output")
+        }
+        _ => error,
+    })?;
     if let Some(chosen) = &options.config {
         side_files::choose_config(&mut opened.checkpoint, &Place::source(chosen)?)?;
     }
@@ -87,7 +94,9 @@ fn plan(source: &Path, destination: &Path, target: Target, options: &ConvertOpti
     if target.is_for_training() && !makes_new_weights {
         training::name_as_in_the_job(&mut opened, target, options)?;
     } else if let Some([old, new]) = &opened.unwrapped {
-        job.plan.note(format_args!("wrappers left the names, so `{old}` is now `{new}`; --keep-prefixes keeps them"));
+        job.plan.note(format_args!(
+            "wrappers are removed from the names, so `{old}` is now `{new}`; --keep-prefixes keeps them"
+        ));
     }
     if target == Target::Lightning {
         ties::restore_saved_head(&mut opened.checkpoint)?;

@@ -29,6 +29,11 @@ pub fn name_as_in_the_job(opened: &mut Opened, target: Target, options: &Convert
         }
         None => names::for_training(checkpoint, target, trained.as_ref())?,
     }
+    if target == Target::Trainer && checkpoint.dialect == Dialect::Megatron && options.names.is_none() {
+        let warning =
+            "the weights keep Megatron's names; if the job's model is one of transformers', pass --names live";
+        checkpoint.warnings.push(warning.to_owned());
+    }
     if (was_megatrons || checkpoint.origin.torchtitan.is_some()) && Names::of(checkpoint) == Some(Names::Live) {
         groups::join_those_of_experts(checkpoint);
         if !matches!(target, Target::Dcp | Target::Unshard | Target::Torchtitan | Target::MegatronDist) {

@@ -135,6 +135,11 @@ pub fn diff(
         let gap = pair[0].zip(pair[1]).and_then(|(a, b)| gaps.get(&[a.address(), b.address()]));
         tensors.push(describe(name, pair, gap.copied(), options));
     }
+    let has_masters = sides.each_ref().map(|side| side.weights.values().any(|weight| weight.master.is_some()));
+    let differs_in_dtype = tensors.iter().any(|tensor| tensor.change == Change::Dtype);
+    if options.weights.is_none() && has_masters[0] != has_masters[1] && differs_in_dtype {
+        notes.push("one side's fp32 masters were compared; --weights stored takes its 16-bit copies".to_owned());
+    }
     Ok(Diff {
         a: SourceInfo::of(&sides[0]),
         b: SourceInfo::of(&sides[1]),

@@ -174,6 +174,8 @@ impl Unit {
         let has_masters = self.main.checkpoint.weights.values().any(|weight| weight.master.is_some());
         if has_masters && !matches!(self.dtype, Precision::Keep | Precision::Fp32) {
             notes.push("the fp32 masters are rounded, and then gone; --dtype keep keeps them".to_owned());
+        } else if !matches!(self.dtype, Precision::Fp32) && self.casts(&self.main) {
+            notes.push("the weights are cast, and their old values are gone; --dtype keep keeps them".to_owned());
         }
         change.notes = notes;
         Ok(change)

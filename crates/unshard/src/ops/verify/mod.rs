@@ -61,7 +61,8 @@ pub struct Verification {
     pub ok: bool,
     /// What was read, unless it is too damaged to tell.
     pub source: Option<SourceInfo>,
-    /// Whether it is sound and has optimizer state. A sound one that is not resumable holds weights only.
+    /// Whether it is sound and has optimizer state. A sound one that is not resumable holds weights only, or is a delta
+    /// whose base is missing.
     pub resumable: bool,
     /// Whether only the index was read.
     pub quick: bool,
@@ -220,7 +221,11 @@ impl Examination {
             return self.obstacle.filter(|_| result.ok).map_or(Ok(result), Err);
         };
         result.source = Some(SourceInfo::of(checkpoint));
-        result.resumable = result.ok && checkpoint.had_optimizer() && !checkpoint.is_optimizer_alone();
+        // Only a quick check gets here without the base, as where deltas are sent on to a model that holds it.
+        let lost_base = checkpoint.origin.delta.as_ref().and_then(|delta| delta.base().err());
+        result.warnings.extend(lost_base.iter().map(Error::summary));
+        let has_both = checkpoint.had_optimizer() && !checkpoint.is_optimizer_alone();
+        result.resumable = result.ok && has_both && lost_base.is_none();
         if result.quick {
             result.unchecked.push(ONLY_THE_INDEX.into());
         }
