@@ -5,15 +5,15 @@ from pathlib import Path
 from harness import UNSHARD, Bench, Case, direct_reads, fastest, files_in
 
 # The floor is the fastest of one reader that goes through the files in turn, one reader for each file, and fio.
-IN_TURN = 'for file; do dd if="$file" of=/dev/null bs=1M status=none; done'
-AT_ONCE = 'for file; do dd if="$file" of=/dev/null bs=1M status=none & done; wait'
+# xargs fails if any dd does, so a failed read cannot pass for a fast one.
+READ = 'printf "%s\\0" "$@" | xargs --null --max-procs {readers} -I FILE dd if=FILE of=/dev/null bs=1M status=none'
 
 
 def beside_reading(bench: Bench, ours: Case, *sources: Path) -> None:
     files = [file for source in sources for file in files_in(source)]
     floors = [
-        Case(f"dd, {how}", ("sh", "-c", script, "sh", *files))
-        for how, script in [("in turn", IN_TURN), ("at once", AT_ONCE)]
+        Case(f"dd, {how}", ("sh", "-c", READ.format(readers=readers), "sh", *files))
+        for how, readers in [("in turn", 1), ("at once", len(files))]
     ]
     size = sum(file.stat().st_size for file in files)
     floors += direct_reads(files, size)
