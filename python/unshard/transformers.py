@@ -73,9 +73,13 @@ class AsyncCheckpoints:
             self._resumed = chosen if isinstance(chosen, Resumed) else None
             if self._resumed is None:
                 return super().train(chosen, *args, **kwargs)  # type: ignore[misc]
+            state = json.loads(self._resumed.extra["trainer_state"])
+            if not self.args.auto_find_batch_size:
+                # transformers 4 would go on with the saved size, whatever the arguments and the world size are now.
+                state["train_batch_size"] = self.args.train_batch_size
             # The Trainer reads its own state from a folder; the hooks below load the rest.
             with tempfile.TemporaryDirectory() as folder:
-                pathlib.Path(folder, "trainer_state.json").write_text(self._resumed.extra["trainer_state"])
+                pathlib.Path(folder, "trainer_state.json").write_text(json.dumps(state))
                 return super().train(folder, *args, **kwargs)  # type: ignore[misc]
 
     def save_model(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
