@@ -57,13 +57,17 @@ def call(command: str, paths: list[Path], arguments: Mapping[str, Any]) -> Resul
     """Runs `command` on `paths`. Those of the function's `arguments` that are named as its flags are passed as such."""
     flags = flags_of(command)
     words = [command, *_as_flags(arguments, flags), *(["--"] if paths else []), *map(spelled, paths)]
+
+    def reworded(text: str) -> str:
+        # The flags that are left are `convert`'s, which a message may suggest instead.
+        return with_reading_keywords(with_keywords(text, flags))
+
     try:
         result: Result = json.loads(_native.call(["unshard", *words]))
     except Error as error:
-        hint = error.hint and with_keywords(error.hint, flags)
-        raise type(error)(with_keywords(error.message, flags), error.kind, hint) from None
+        raise type(error)(reworded(error.message), error.kind, error.hint and reworded(error.hint)) from None
     for warning in [] if arguments["quiet"] else result.get("warnings", []):
-        warnings.warn(inert(with_keywords(str(warning), flags)), stacklevel=4)
+        warnings.warn(inert(reworded(str(warning))), stacklevel=4)
     return result
 
 
