@@ -178,6 +178,11 @@ def test_every_command_is_a_function(tmp_path, capfd):
     assert {name.replace("-", "_") for name in commands - {"help", "completions"}} <= set(unshard.__all__)
 
 
+def test_a_warning_that_suggests_another_command_names_its_keyword(tmp_path):
+    with pytest.warns(UserWarning, match=r'use to="zero".*unshard.convert takes to='):
+        unshard.ds_to_universal(unshard.latest(source_of(ZERO)), tmp_path / "universal")
+
+
 def test_no_framework_is_imported():
     program = f"""import sys, unshard
 next(iter(unshard.open({str(source_of(ZERO))!r}).weights.values())).numpy()
