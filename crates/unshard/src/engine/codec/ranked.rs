@@ -14,6 +14,7 @@ use super::words::Float;
 #[derive(Default)]
 pub struct Ranked {
     /// Tests compare the two ways.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "there is only one way"))]
     pub is_portable: bool,
     groups: Vec<Group>,
     changes: Vec<u64>,
@@ -27,23 +28,30 @@ pub struct Ranked {
 }
 
 /// Calls `$work` with the fastest [`Sorter`] that the processor has, compiled for that processor.
+#[cfg(target_arch = "x86_64")]
 macro_rules! with_best_sorter {
     ($is_portable:expr, |$sorter:ident| $work:expr) => {
-        'chosen: {
-            #[cfg(target_arch = "x86_64")]
-            if let Some($sorter) = Avx2::detect().filter(|_| !$is_portable) {
-                // SAFETY: an `Avx2` exists only where all the features that the function needs were detected.
-                break 'chosen unsafe {
-                    with_avx2(
-                        #[inline(always)]
-                        || $work,
-                    )
-                };
+        if let Some($sorter) = Avx2::detect().filter(|_| !$is_portable) {
+            // SAFETY: an `Avx2` exists only where all the features that the function needs were detected.
+            unsafe {
+                with_avx2(
+                    #[inline(always)]
+                    || $work,
+                )
             }
+        } else {
             let $sorter = Portable;
             $work
         }
     };
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+macro_rules! with_best_sorter {
+    ($is_portable:expr, |$sorter:ident| $work:expr) => {{
+        let $sorter = Portable;
+        $work
+    }};
 }
 
 #[cfg(target_arch = "x86_64")]
