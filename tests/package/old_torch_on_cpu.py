@@ -37,7 +37,8 @@ if torch.__version__ < "2.7":
     # transformers 4 resumes on several CPU ranks with this `map_location`.
     torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     schedules._batch_p2p = start_transfers
-    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    torch.cpu.Stream.record_event = lambda *_: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
     torch.split_with_sizes_copy = split_unnoticed
     _fsdp_collectives._get_gradient_divide_factors = divisors
 
