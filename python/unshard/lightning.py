@@ -1,18 +1,11 @@
 """A Lightning callback that saves through a `Checkpointer` and resumes from it."""
 
 import contextlib
-import sys
 import time
 import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
-
-# The two distributions have classes of their own, so follow the one that the program uses.
-if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
-    import pytorch_lightning as pl
-else:
-    import lightning.pytorch as pl
 
 from . import _native
 from ._checkpoint import Path
@@ -29,13 +22,13 @@ from .torch._wrapped import unwrap
 
 __all__ = ["CheckpointCallback"]
 
-lightning_api.check_version(pl)
+_PACKAGES = lightning_api.import_packages()
 
 # How long a failing rank gives the others to finish the same save before it writes a whole one by itself.
 GRACE_SECONDS = 2.0
 
 
-class CheckpointCallback(pl.Callback):
+class CheckpointCallback(*(package.Callback for package in _PACKAGES)):  # type: ignore[misc]
     """Saves every `every_n_train_steps` optimizer steps (else after each epoch), at the end, and on an exception.
 
     `trainer.fit` resumes from the newest complete checkpoint in `run_dir`, unless `resume` is False or the path of
@@ -70,6 +63,7 @@ class CheckpointCallback(pl.Callback):
         """What the last `fit` resumed from."""
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        pl = lightning_api.package_of(trainer)
         lightning_api.check_trainer(pl, trainer)
         check_private_api(pl_module)
         self._saver = Checkpointer(
@@ -117,7 +111,7 @@ class CheckpointCallback(pl.Callback):
             "epoch": moment.epoch,
             "global_step": moment.step,
             "unshard_phase": moment.phase,
-            "pytorch-lightning_version": pl.__version__,
+            "pytorch-lightning_version": lightning_api.package_of(trainer).__version__,
             "state_dict": dict(weights),
             "optimizer_states": [],
             "callbacks": _callback_states(trainer),

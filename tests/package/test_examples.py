@@ -33,11 +33,16 @@ def test_the_loop_under_torchrun(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_callback_follows_a_program_that_uses_pytorch_lightning(tmp_path):
+@pytest.mark.parametrize(
+    "start",
+    ["", "import unshard.lightning", "import sys; sys.modules['lightning'] = None; import unshard.lightning"],
+    ids=["imported first", "imported after us", "the only one installed"],
+)
+def test_the_callback_follows_a_program_that_uses_pytorch_lightning(tmp_path, start):
     text = (ROOT / "examples/lightning_callback.py").read_text()
     program = text.replace("import lightning\n", "import pytorch_lightning as lightning\n")
     assert program != text
     for epochs in ("1", "2"):
-        command = [sys.executable, "-c", program, tmp_path, epochs]
+        command = [sys.executable, "-c", f"{start}\n{program}", tmp_path, epochs]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
     assert "resumed from step 10" in output and "over all 20 batches" in output

@@ -1,10 +1,15 @@
 """The private API of Lightning that the callback uses. Lightning's loops are private as a whole."""
 
+import contextlib
+import importlib
+import sys
 from functools import partial
 from typing import Any
 
 from .checks import require_api, require_version
 
+# Lightning is published under two names, and each package has classes of its own.
+NAMES = ("lightning.pytorch", "pytorch_lightning")
 TRAINER = (
     "_checkpoint_connector._get_loops_state_dict()",
     "_checkpoint_connector._loaded_checkpoint",
@@ -55,9 +60,21 @@ LOGGED_VALUE = ("_defaults", "_update_count", "has_reset", "meta.sync.group", "m
 IF_PRESENT = ("_swap_models",)
 
 
-def check_version(pl: Any) -> None:
-    """`pl` is `lightning.pytorch` or `pytorch_lightning`."""
-    require_version(_distribution(pl), pl.__version__)
+def import_packages() -> list[Any]:
+    """Those that the program may use: the ones that it has imported, or else all that are installed."""
+    packages = _imported()
+    if not packages:
+        for name in NAMES:
+            with contextlib.suppress(ImportError):
+                packages.append(importlib.import_module(name))
+    # With none, importing again raises the reason.
+    packages = packages or [importlib.import_module(NAMES[0])]
+    require_version(_distribution(packages[0]), packages[0].__version__)
+    return packages
+
+
+def package_of(trainer: Any) -> Any:
+    return next(package for package in _imported() if isinstance(trainer, package.Trainer))
 
 
 def is_2_4(pl: Any) -> bool:
@@ -66,6 +83,7 @@ def is_2_4(pl: Any) -> bool:
 
 
 def check_trainer(pl: Any, trainer: Any) -> None:
+    require_version(_distribution(pl), pl.__version__)
     require = partial(require_api, _distribution(pl), pl.__version__)
     require(trainer, TRAINER + (TRAINER_IN_2_4 if is_2_4(pl) else TRAINER_SINCE_2_5))
     require(pl, PACKAGE + (PACKAGE_IN_2_4 if is_2_4(pl) else ()))
@@ -74,6 +92,10 @@ def check_trainer(pl: Any, trainer: Any) -> None:
     settings = kinds._Metadata(fx="training_step", name="loss")
     settings.sync = kinds._Sync()
     require(kinds._ResultMetric(settings, True), LOGGED_VALUE)
+
+
+def _imported() -> list[Any]:
+    return [sys.modules[name] for name in NAMES if name in sys.modules]
 
 
 def _distribution(pl: Any) -> str:
