@@ -64,9 +64,9 @@ def edit_config(folder, **changes):
 
 
 AMENDED = {
-    "added tokens": lambda: (llama(vocab_size=40), llama(), "from 32 to 40"),
-    "added tokens in BERT": lambda: (bert(vocab_size=40), bert(), "from 32 to 40"),
-    "added tokens in LLaVA": lambda: (llava(vocab_size=40), llava(), "from 32 to 40"),
+    "added tokens": lambda: (llama(vocab_size=40), llama(), "32 tokens and the weights 40"),
+    "added tokens in BERT": lambda: (bert(vocab_size=40), bert(), "32 tokens and the weights 40"),
+    "added tokens in LLaVA": lambda: (llava(vocab_size=40), llava(), "32 tokens and the weights 40"),
     "a reward head": lambda: (llama(tf.LlamaForSequenceClassification, num_labels=1), llama(), "1 labels"),
     "a head for a tied one, and added tokens": lambda: (
         llama(tf.LlamaForSequenceClassification, num_labels=3, vocab_size=40),
