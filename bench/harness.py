@@ -16,7 +16,10 @@ HERE = Path(__file__).resolve().parent
 # As for the tests, the variable names another binary.
 UNSHARD = Path(os.environ.get("UNSHARD", HERE.parent / "target" / "release" / "unshard")).resolve()
 Command = Sequence[str | Path]
-FIO = ("fio", "--name=floor", "--thread", "--direct=1", "--ioengine=libaio", "--iodepth=8", "--output-format=json")
+# Buffers of huge pages, as ours are. The kernel splits a request whose memory is in many pieces, and that is slower.
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
+FIO_OPTIONS = ("--name=floor", "--thread", "--direct=1", "--ioengine=libaio", "--iodepth=8", "--output-format=json")
+FIO = (*HUGE_PAGES, "fio", *FIO_OPTIONS)
 # Which size of request is fastest depends on the disk.
 FIO_BLOCKS = (1 << 20, 8 << 20)
 
@@ -142,7 +145,7 @@ class Bench:
                     self.clear()
 
     def time_once(self, case: Case) -> None:
-        is_fio = case.command[0] == FIO[0]
+        is_fio = "fio" in case.command
         os.sync()
         start = time.perf_counter()
         with (self.scratch / "log").open("w+") as log:

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,12 @@ def hollow() -> tuple[Any, torch.optim.Optimizer]:
     return model, torch.optim.AdamW(model.parameters())
 
 
+def randomise(tensors: Collection[torch.Tensor]) -> None:
+    noise = torch.randn(max(tensor.numel() for tensor in tensors), dtype=torch.bfloat16)
+    for tensor in tensors:
+        tensor.copy_(noise[: tensor.numel()].view(tensor.shape))
+
+
 def discard(path: Path) -> None:
     worst(0)
     if rank == 0:
@@ -100,9 +106,7 @@ own |= {
     for name, p in model.named_parameters()
     for slot in ("exp_avg", "exp_avg_sq")
 }
-noise = torch.randn(max(tensor.numel() for tensor in own.values()), dtype=torch.bfloat16)
-for tensor in own.values():
-    tensor.copy_(noise[: tensor.numel()].view(tensor.shape))
+randomise(own.values())
 own_bytes = sum(tensor.nbytes for tensor in own.values())
 copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=device != "cpu").zero_() for tensor in own.values()]
 
@@ -120,9 +124,14 @@ SAVES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any] | None]] = {
     "dcp.save": (lambda: dcp.save(state, checkpoint_id=peer), None),
 }
 for step in range(1, rounds + 1):
+    # As a training step does. A save would only link to the old file for tensors that have not changed.
+    randomise(own.values())
     timed("memory copy", lambda: [copy.copy_(t, non_blocking=True) for copy, t in zip(copies, own.values())])
     timed("Checkpointer.save", partial(saver.save, step, model, optimizer), lambda pending: pending.wait())
-    discard(next((folder / "run").glob(f"step-{step:08}-*")))
+    saved = next((folder / "run").glob(f"step-{step:08}-*"))
+    if any(file.stat().st_nlink > 1 for file in saved.glob("*.safetensors")):
+        sys.exit(f"{saved} shares a file with an earlier save, so its time is not that of writing")
+    discard(saved)
     for label, (start, finish) in SAVES.items():
         peer.mkdir(exist_ok=True)
         timed(label, start, finish)
